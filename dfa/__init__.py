@@ -1,0 +1,1 @@
+"""Direct Feedback Alignment: layer-parallel training on MPI and OpenCL."""

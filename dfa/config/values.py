@@ -1,0 +1,76 @@
+"""Parsers for the values of settings. Each takes text, and raises ValueError saying what it expected."""
+
+import math
+from collections.abc import Callable, Collection
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def integer(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) <= most:
+            raise ValueError(f"a whole number from {least} to {most:,}")
+        return int(text)
+
+    return parse
+
+
+def number(accepts: Callable[[float], bool], expected: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not math.isfinite(value) or not accepts(value):
+            raise ValueError(expected)
+        return value
+
+    return parse
+
+
+positive = number(lambda value: value > 0, "a number above 0")
+non_negative = number(lambda value: value >= 0, "a number, 0 or more")
+fraction = number(lambda value: 0 <= value < 1, "a fraction from 0 to below 1")
+
+
+def one_of(names: Collection[str]) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in names:
+            raise ValueError(f"one of {', '.join(names)}")
+        return text
+
+    return parse
+
+
+def word_or(word: str, parse_other: Callable[[str], T]) -> Callable[[str], T | str]:
+    def parse(text: str) -> T | str:
+        try:
+            return word if text == word else parse_other(text)
+        except ValueError as error:
+            raise ValueError(f"{error}, or {word}") from None
+
+    return parse
+
+
+def list_of(parse_one: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
+    return lambda text: tuple(parse_one(item.strip()) for item in text.split(","))
+
+
+def boolean(text: str) -> bool:
+    return one_of(["true", "false"])(text.lower()) == "true"
+
+
+MOST_LAYERS = 1000
+
+
+def layer_widths(text: str) -> tuple[int, ...]:
+    """Such as 100,50,30. 7x240 is seven layers of 240, and `none` is no hidden layer."""
+    widths: list[int] = []
+    try:
+        for item in [] if text in ("", "none") else text.replace("×", "x").split(","):
+            count, _, width = item.strip().rpartition("x")
+            widths += [integer(1, 10**7)(width)] * integer(1, MOST_LAYERS - len(widths))(count or "1")
+    except ValueError:
+        raise ValueError(f"up to {MOST_LAYERS} widths from 1 to 10,000,000, such as 100,50,30 or 7x240") from None
+    return tuple(widths)

@@ -1,0 +1,1 @@
+"""One reader for each format, and the preprocessing that is saved with a model."""

@@ -1,0 +1,98 @@
+"""What the engine asks of a device."""
+
+import contextlib
+import mmap
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dfa.devices.memory import LINE, Arena, Block, View, round_up
+from dfa.devices.ops import Op
+from dfa.formulas.traced import Formulas
+
+Array = NDArray[Any]
+
+Program = Callable[[int, int, int, int], None]
+"""program(first tick, end tick, first step, end step): runs those ticks, skipping work outside those steps."""
+
+
+class Device(ABC):
+    name: str
+    threads = 1
+    host: Array
+    """The arena as the host sees it. `pull` and `push` keep it in step with a device that has its own memory."""
+
+    def __init__(self, formulas: Formulas, precision: str) -> None:
+        self.formulas = formulas
+        self.dtype = np.dtype(precision)
+
+    @abstractmethod
+    def bind(self, ops: Sequence[Op], batch: int) -> Program:
+        """Prepares operations for replay. Step t takes samples order[t * batch:][:batch]."""
+
+    @abstractmethod
+    def feed(self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32]) -> None:
+        """Sets the samples that programs read from now on. A rank passes None for what it never reads."""
+
+    def panelled(self, arena: Arena, rows: int, columns: int, one_stride: bool = False) -> View:
+        """A tensor in the fastest layout for a matmul's `b`. With `one_stride` it can be an `a` as well."""
+        return arena.tensor(rows, [columns], strides=[round_up(columns, LINE)])
+
+    def allocate(self, arena: Arena) -> None:
+        """Makes the arena real, filled with zeros."""
+        pages = mmap.mmap(-1, arena.size * self.dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        if hasattr(mmap, "MADV_HUGEPAGE") and len(pages) > 1 << 20:
+            with contextlib.suppress(OSError):  # some kernels are built without huge pages
+                pages.madvise(mmap.MADV_HUGEPAGE)
+        self.host = np.frombuffer(pages, self.dtype)
+
+    shares_memory = True
+
+    def pull(self, span: slice) -> None:
+        """Brings part of `host` up to date with the device."""
+        return
+
+    def push(self, span: slice) -> None:
+        """Brings the device up to date with part of `host`."""
+        return
+
+    def finish(self) -> None:
+        """Waits for all work given so far."""
+        return
+
+    def read(self, view: View, slot: int = 0) -> Array:
+        self.pull(view.span(slot))
+        return np.hstack([self.block(view, block, slot) for block in view.blocks()])
+
+    def write(self, view: View, values: Array | float) -> None:
+        self.pull(view.span())
+        values = np.broadcast_to(values, view.shape)
+        for block in view.blocks():
+            self.block(view, block)[:] = values[:, block.columns.start : block.columns.stop]
+        self.push(view.span())
+
+    def block(self, view: View, block: Block, slot: int = 0) -> Array:
+        """One block of a view, as an array that shares the host's memory."""
+        size = self.dtype.itemsize
+        offset = (block.offset + slot * view.tensor.slot_size) * size
+        return np.ndarray((len(view.rows), len(block.columns)), self.dtype, self.host, offset, (block.stride * size, size))
+
+    def read_steps(self, view: View, steps: range) -> Array:
+        """The rows of several slots of a one-block tensor, one slot after another."""
+        span, array = self._steps(view, steps)
+        self.pull(span)
+        return array[:, : len(view.columns)].copy()
+
+    def write_steps(self, view: View, steps: range, values: Array) -> None:
+        span, array = self._steps(view, steps)
+        array[:, : len(view.columns)] = values
+        self.push(span)
+
+    def _steps(self, view: View, steps: range) -> tuple[slice, Array]:
+        (block,) = view.tensor.blocks
+        size = view.tensor.slot_size
+        span = slice(block.offset + steps.start * size, block.offset + steps.stop * size)
+        return span, self.host[span].reshape(-1, block.stride)

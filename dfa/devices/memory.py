@@ -1,0 +1,131 @@
+"""Where each matrix lies in a rank's arena. Plain arithmetic: nothing here holds data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+LINE = 16
+"""Rows start on multiples of this many numbers: a cache line of float32, and the widest vector."""
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, size: int) -> int:
+    return ceil_div(count, size) * size
+
+
+def even_parts(whole: range, parts: int, unit: int = 1) -> list[range]:
+    """At most `parts` nearly equal, non-empty parts of `whole`, cut at multiples of `unit`. Larger ones first."""
+    units = ceil_div(len(whole), unit)
+    parts = min(parts, units)
+    size, larger = divmod(units, max(parts, 1))
+    cuts = [(part * size + min(part, larger)) * unit for part in range(parts + 1)]
+    return [whole[start:stop] for start, stop in zip(cuts, cuts[1:], strict=False)]
+
+
+def row_stride(width: int) -> int:
+    """An odd number of cache lines, so that a column's entries do not compete for one cache set."""
+    return (ceil_div(width, LINE) | 1) * LINE
+
+
+class Block(NamedTuple):
+    """Some neighbouring columns of a tensor, stored row by row."""
+
+    columns: range
+    offset: int
+    stride: int
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A matrix stored as blocks of columns: the slices of a layer's output, or the panels of its weights.
+
+    A tensor with several slots is a ring. Step t uses slot t mod slots, so earlier steps stay in flight.
+    """
+
+    blocks: tuple[Block, ...]
+    rows: int
+    slots: int
+    slot_size: int
+
+    @property
+    def whole(self) -> View:
+        return View(self, range(self.rows), range(self.blocks[-1].columns.stop))
+
+
+class View(NamedTuple):
+    """A rectangle of a tensor. `rows` and `columns` are as stored, also when the view is transposed."""
+
+    tensor: Tensor
+    rows: range
+    columns: range
+    transposed: bool = False
+
+    @property
+    def T(self) -> View:
+        return View(self.tensor, self.rows, self.columns, not self.transposed)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        height, width = len(self.rows), len(self.columns)
+        return (width, height) if self.transposed else (height, width)
+
+    def cut(self, rows: range | None = None, columns: range | None = None) -> View:
+        """A part of this view, counted from its own corner."""
+        if self.transposed:
+            rows, columns = columns, rows
+        return View(
+            self.tensor,
+            self.rows if rows is None else self.rows[rows.start : rows.stop],
+            self.columns if columns is None else self.columns[columns.start : columns.stop],
+            self.transposed,
+        )
+
+    def blocks(self) -> Iterator[Block]:
+        """The view's share of each block: its columns within the view, and its first number in slot 0."""
+        first = self.columns.start
+        for block in self.tensor.blocks:
+            start, stop = max(block.columns.start, first), min(block.columns.stop, self.columns.stop)
+            if start < stop:
+                offset = block.offset + self.rows.start * block.stride + start - block.columns.start
+                yield Block(range(start - first, stop - first), offset, block.stride)
+
+    def span(self, slot: int = 0) -> slice:
+        """The stretch of the arena that holds this view in one slot."""
+        blocks = list(self.blocks())
+        base = slot * self.tensor.slot_size
+        last = blocks[-1]
+        return slice(base + blocks[0].offset, base + last.offset + (len(self.rows) - 1) * last.stride + len(last.columns))
+
+
+class Arena:
+    """Hands out places for tensors. The device then allocates `size` numbers at once."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.tensors: list[Tensor] = []
+
+    def tensor(self, rows: int, widths: Sequence[int], slots: int = 1, strides: Sequence[int] | None = None) -> View:
+        """Blocks share one padded stride unless `strides` gives each its own."""
+        strides = strides or [row_stride(max(widths))] * len(widths)
+        blocks, column, offset = [], 0, self.size
+        for width, stride in zip(widths, strides, strict=True):
+            blocks.append(Block(range(column, column + width), offset, stride))
+            column += width
+            offset += rows * stride
+        tensor = Tensor(tuple(blocks), rows, slots, offset - self.size)
+        # The spare line lets a kernel read a whole vector at the end of any row.
+        self.size += round_up(slots * tensor.slot_size, LINE) + LINE
+        self.tensors.append(tensor)
+        return tensor.whole
+
+    @staticmethod
+    @lru_cache(256)
+    def overlay(room: View, rows: int, width: int, stride: int) -> View:
+        """A tensor laid over room that is already reserved."""
+        return Tensor((Block(range(width), room.span().start, stride),), rows, 1, 0).whole

@@ -1,0 +1,1 @@
+"""The OpenCL devices. Only this package imports pyopencl."""

@@ -1,0 +1,74 @@
+"""The OpenCL device for CPUs: one kernel, working in the host's own memory."""
+
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+
+from dfa.devices.base import Program
+from dfa.devices.memory import Arena, View, round_up
+from dfa.devices.opencl.cpu_plan import CpuShape, Planner
+from dfa.devices.opencl.device import OpenclDevice
+from dfa.devices.opencl.records import pack_launch
+from dfa.devices.opencl.runtime import cl, is_inline, is_pocl
+from dfa.devices.ops import Op
+from dfa.formulas.traced import Formulas
+
+_LINE_INTS = 32
+_PATIENCE = 20_000  # spins to wait for a team's threads to wake: several milliseconds
+
+
+class CpuDevice(OpenclDevice):
+    def __init__(self, device: cl.Device, formulas: Formulas, precision: str, threads: int) -> None:
+        super().__init__(device, formulas, precision)
+        self.threads = min(threads, device.max_compute_units)
+        self.team = self.threads
+        """How many threads the next launch invites. Fewer can do the same lanes' work."""
+        self._shape = CpuShape.of(4 * device.native_vector_width_float, self.dtype.itemsize, self.threads)
+        self._inline = is_inline(device)
+        self._team_lines = np.zeros((2 + self.threads) * _LINE_INTS, np.int32)
+        (self._kernel,) = self._build(
+            ["cpu_matmul.cl", "cpu_team.cl", "cpu.cl"],
+            ["run"],
+            WIDTH=self._shape.width,
+            PANEL=self._shape.panel,
+            NATIVE=is_pocl(device),
+            LINUX=sys.platform == "linux",
+            PATIENCE=_PATIENCE,
+        )
+        self._team_buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, self._team_lines.nbytes)
+        self._kernel.set_arg(6, self._team_buffer)
+        self._program(range(0), 1)(0, 0, 0, 0)  # PoCL finishes compiling at the first launch
+
+    def panelled(self, arena: Arena, rows: int, columns: int, one_stride: bool = False) -> View:
+        widths = [len(panel) for _, panel in self._shape.panels(columns)]
+        strides = [round_up(max(widths) if one_stride else width, self._shape.width) for width in widths]
+        return arena.tensor(rows, widths, strides=strides)
+
+    def allocate(self, arena: Arena) -> None:
+        self._planner = Planner(self._shape, self._encoder, arena)
+        self._check_size("this rank's share of the network", arena.size * self.dtype.itemsize)
+        super().allocate(arena)
+        self._arena = self._wrap(self.host, cl.mem_flags.READ_WRITE)
+        self._arguments_set = False
+
+    def bind(self, ops: Sequence[Op], batch: int) -> Program:
+        return self._program(self._keep(self._planner.plan(ops)), batch)
+
+    def _program(self, records: range, batch: int) -> Program:
+        kernel, queue, launch = self._kernel, self._queue, cl.enqueue_nd_range_kernel
+        first, end = records.start, records.stop
+
+        def program(first_tick: int, end_tick: int, first_step: int, end_step: int) -> None:
+            if not self._arguments_set:
+                self._set_arguments()
+            if self.team > 1:
+                cl.enqueue_copy(queue, self._team_buffer, self._team_lines, is_blocking=False)
+            kernel.set_arg(
+                7, pack_launch(first, end, batch, self._samples, self._byte_inputs, first_tick, end_tick, first_step, end_step)
+            )
+            launch(queue, kernel, (self.team,), (1,))
+            if not self._inline:
+                queue.finish()
+
+        return program

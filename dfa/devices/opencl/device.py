@@ -1,0 +1,93 @@
+"""What the CPU and GPU devices share: buffers, samples and the arguments of their kernels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dfa.devices.base import Array, Device
+from dfa.devices.opencl.records import Encoder, Record
+from dfa.devices.opencl.runtime import build, cl, describe
+from dfa.devices.opencl.source import program_source
+from dfa.errors import DfaError
+from dfa.formulas.traced import Formulas
+
+_KEPT_ARRAYS = 4  # the inputs and targets of the training and test sets
+
+
+class OpenclDevice(Device):
+    def __init__(self, device: cl.Device, formulas: Formulas, precision: str) -> None:
+        super().__init__(formulas, precision)
+        self.name = f"opencl {describe(device)}"
+        if self.dtype == np.float64 and "cl_khr_fp64" not in device.extensions:
+            raise DfaError(f"{describe(device)} has no float64")
+        self._device = device
+        self._context = cl.Context([device])
+        self._queue = cl.CommandQueue(self._context)
+        self._encoder = Encoder(list(formulas.activations))
+        self._records: list[tuple[int, ...]] = []
+        self._nothing = self._copy(np.zeros(64, np.int64))
+        self._arena = self._inputs = self._targets = self._order = self._nothing
+        self._samples = self._byte_inputs = 0
+        self._fed: list[tuple[Array, cl.Buffer]] = []
+        self._kernels: list[cl.Kernel] = []
+        self._tables: tuple[cl.Buffer, ...] = ()
+        self._arguments_set = False
+
+    def feed(self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32]) -> None:
+        self._inputs, self._targets = self._resident(inputs), self._resident(targets)
+        self._order = self._copy(order)
+        self._samples, self._byte_inputs = len(order), inputs is not None and inputs.dtype == np.uint8
+        self._arguments_set = False
+
+    def finish(self) -> None:
+        self._queue.finish()
+
+    def _build(self, files: Sequence[str], names: Sequence[str], **defines: int) -> list[cl.Kernel]:
+        source = program_source(files, {**defines, "DOUBLE": self.dtype == np.float64}, self.formulas)
+        program = build(self._context, source)
+        kernels = [cl.Kernel(program, name) for name in names]
+        self._kernels += kernels
+        self._arguments_set = False
+        return kernels
+
+    def _keep(self, records: Sequence[Record]) -> range:
+        """Appends to the device's table of operations."""
+        first = len(self._records)
+        self._records += [record.flat() for record in records]
+        self._tables, self._arguments_set = (), False
+        return range(first, len(self._records))
+
+    def _set_arguments(self) -> None:
+        if not self._tables:
+            self._tables = self._copy(self._encoder.tables()), self._copy(np.array(self._records or [0], np.int64))
+        for kernel in self._kernels:
+            for index, buffer in enumerate([self._arena, *self._tables, self._inputs, self._targets, self._order]):
+                kernel.set_arg(index, buffer)
+        self._arguments_set = True
+
+    def _resident(self, array: Array | None) -> cl.Buffer:
+        """The device's buffer for some samples. They are uploaded at most once."""
+        if array is None:
+            return self._nothing
+        for known, buffer in self._fed:
+            if known is array:
+                return buffer
+        self._check_size("the data", array.nbytes)
+        buffer = self._wrap(array, cl.mem_flags.READ_ONLY) if self.shares_memory else self._copy(array)
+        self._fed = [(array, buffer), *self._fed[: _KEPT_ARRAYS - 1]]
+        return buffer
+
+    def _check_size(self, what: str, size: int) -> None:
+        limit = self._device.max_mem_alloc_size
+        if size > limit:
+            raise DfaError(
+                f"{what} needs {size / 2**30:.1f} GiB in one piece, and {describe(self._device)} allows "
+                f"{limit / 2**30:.1f} GiB. Use more ranks for a large network, or --device numpy"
+            )
+
+    def _copy(self, array: Array) -> cl.Buffer:
+        return cl.Buffer(self._context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=array)
+
+    def _wrap(self, array: Array, access: int) -> cl.Buffer:
+        return cl.Buffer(self._context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=array)

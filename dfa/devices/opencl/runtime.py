@@ -1,0 +1,57 @@
+"""Finds OpenCL devices and builds programs on them."""
+
+import os
+import warnings
+
+# PoCL's cache is enough, and pyopencl's own takes file locks that hang on NFS. It reads this on import.
+os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
+
+import pyopencl as cl
+
+from dfa.errors import DfaError
+
+
+def find_devices() -> list[cl.Device]:
+    """Every OpenCL device of every runtime. PoCL reads its settings here, once a process."""
+    os.environ.setdefault("POCL_DEVICES", "pthread basic")
+    os.environ.setdefault("POCL_SIGFPE_HANDLER", "0")
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        return []
+    devices = []
+    for platform in platforms:
+        try:
+            devices += platform.get_devices()
+        except cl.Error:
+            continue
+    return devices
+
+
+def is_gpu(device: cl.Device) -> bool:
+    return not device.type & cl.device_type.CPU
+
+
+def is_pocl(device: cl.Device) -> bool:
+    return "Portable Computing Language" in device.platform.name
+
+
+def is_inline(device: cl.Device) -> bool:
+    """PoCL's one-thread device runs a kernel on the caller's thread, at a twentieth of the cost of a launch."""
+    return is_pocl(device) and device.name.startswith(("basic", "cpu-minimal"))
+
+
+def describe(device: cl.Device) -> str:
+    runtime = "PoCL" if is_pocl(device) else device.platform.name
+    return f"{device.name.strip()} ({runtime} {device.driver_version})"
+
+
+def build(context: cl.Context, source: str) -> cl.Program:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", cl.CompilerWarning)
+        try:
+            # Denormals would slow Adam down several times as its moments decay.
+            return cl.Program(context, source).build(["-cl-denorms-are-zero", "-w"], cache_dir=False)
+        except cl.Error as error:
+            causes = [line.strip() for line in str(error).splitlines() if "error" in line.lower()]
+            raise DfaError(f"{describe(context.devices[0])} cannot compile: {(causes or [error])[0]}") from error

@@ -1,0 +1,82 @@
+"""Assembles a program's text: the kernel files, the record declarations and the formulas as C."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from dfa.devices.opencl.records import declarations
+from dfa.formulas.expr import Expr, ordered
+from dfa.formulas.traced import Formulas, Function
+
+_PACKAGE = Path(__file__).parents[2]
+KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
+
+_C = {
+    "add": "{} + {}",
+    "multiply": "{} * {}",
+    "negative": "-{}",
+    "divide": "{} / {}",
+    "power": "pow({}, {})",
+    "maximum": "maximum({}, {})",
+    "exp": "exponential({})",
+    "log": "log({})",
+    "sqrt": "square_root({})",
+    "tanh": "hyperbolic_tangent({})",
+    "greater": "{} > {} ? (vec)1 : (vec)0",
+    "where": "{} != (vec)0 ? {} : {}",
+}
+
+
+def program_source(files: Sequence[str], defines: Mapping[str, int], formulas: Formulas) -> str:
+    defines = {
+        **defines,
+        "STATES": formulas.states,
+        "FACTORS": max(1, len(formulas.factors.outputs)),
+        "SOFTMAX": formulas.softmax,
+    }
+    parts = [f"#define {name} {value:d}" for name, value in defines.items()]
+    parts += [_read("common.cl"), declarations(), _formulas(formulas, double=bool(defines["DOUBLE"]))]
+    return "\n".join(parts + [_read(name) for name in ("elements.cl", *files)])
+
+
+def _read(name: str) -> str:
+    return (KERNELS / name).read_text(encoding="utf-8")
+
+
+def _formulas(formulas: Formulas, double: bool) -> str:
+    cases = "".join(
+        f"case {index}: {{\n{_body(function, ['a'], ['*value', '*slope'], double)}break; }}\n"
+        for index, function in enumerate(formulas.activations.values())
+    )
+    stored = [f"stored[{i}]" for i in range(1 + formulas.states)]
+    factors = [f"(vec)factors[{i}]" for i in range(len(formulas.factors.outputs))]
+    return (
+        f"INLINE void activate(int which, vec a, vec *value, vec *slope) {{\nswitch (which) {{\ndefault:\n{cases}}}}}\n"
+        "INLINE void loss_term(vec z, vec y, vec *value, vec *slope) {\n"
+        f"{_body(formulas.loss, ['z', 'y'], ['*value', '*slope'], double)}}}\n"
+        "INLINE void optimize(vec gradient, vec *stored, const real *factors) {\n"
+        f"{_body(formulas.optimize, ['gradient', *stored, *factors], stored, double)}}}\n"
+    )
+
+
+def _body(function: Function, inputs: Sequence[str], outputs: Sequence[str], double: bool) -> str:
+    """One statement for each node of the formula."""
+    names: dict[Expr, str] = {}
+    given = dict(zip(function.inputs, inputs, strict=True))
+    lines = []
+    for node in [*given, *ordered(function.outputs, given)]:
+        names[node] = f"t{len(names)}"
+        lines.append(f"const vec {names[node]} = {given.get(node) or _expression(node, names, double)};\n")
+    return "".join(lines + [f"{out} = {names[node]};\n" for out, node in zip(outputs, function.outputs, strict=True)])
+
+
+def _expression(node: Expr, names: Mapping[Expr, str], double: bool) -> str:
+    if node.op == "constant":
+        if not math.isfinite(node.value):
+            return "(vec)" + repr(node.value).replace("inf", "INFINITY").upper()
+        return f"(vec){node.value!r}{'' if double else 'f'}"
+    if node.op == "add":
+        for term, product in (node.args, node.args[::-1]):
+            if product.op == "multiply" and all(arg in names for arg in product.args):
+                return "multiply_add({}, {}, {})".format(*(names[arg] for arg in (*product.args, term)))
+    return _C[node.op].format(*(names[arg] for arg in node.args))

@@ -1,0 +1,81 @@
+"""The four operations that every device runs.
+
+A program is a list of operations, repeated once a tick. At tick t an operation works on step
+t - lag, and sits out if there is no such step. That alone fills and drains a pipeline.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from dfa.devices.memory import View
+
+
+@dataclass(frozen=True)
+class Activate:
+    """out = f(sum), and slope = f'(sum) when training."""
+
+    activation: str
+    slope: View | None = None
+
+
+@dataclass(frozen=True)
+class Scale:
+    """out = sum ⊙ by"""
+
+    by: View
+
+
+@dataclass(frozen=True)
+class Optimize:
+    """The sum is a gradient: step the weights in `out`, and their state. The gradient is never stored."""
+
+    state: tuple[View, ...]
+    factors: View
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """out = finish(start + a @ b). A `start` of one row is added to every row."""
+
+    out: View
+    a: View
+    b: View
+    start: View | None = None
+    finish: Activate | Scale | Optimize | None = None
+    lag: int = 0
+
+
+@dataclass(frozen=True)
+class Gather:
+    """out = the step's samples * scaling[0] + scaling[1]. Rows past the last sample repeat it."""
+
+    out: View
+    scaling: View
+    lag: int = 0
+
+
+@dataclass(frozen=True)
+class Score:
+    """Compares outputs with the step's targets.
+
+    Each row of `scores` gets (loss, index of the largest output). `error` gets the gradient of the
+    batch's mean loss, which is zero in rows past the last sample: a short batch needs no other care.
+    """
+
+    outputs: View
+    error: View
+    scores: View
+    lag: int = 0
+
+
+@dataclass(frozen=True)
+class Combine:
+    """out = source, out += source or out *= source"""
+
+    out: View
+    source: View
+    how: Literal["copy", "add", "multiply"]
+    lag: int = 0
+
+
+Op = Matmul | Gather | Score | Combine

@@ -1,0 +1,1 @@
+"""Activations, losses and optimizers, each written once and run by every device."""

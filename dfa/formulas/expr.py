@@ -1,0 +1,182 @@
+"""Symbolic elementwise expressions: traced from Python, differentiated, and evaluated by NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dfa.errors import DfaError
+
+
+class Expr:
+    """A node of a formula. Arithmetic on nodes builds further nodes."""
+
+    def __init__(self, op: str, *args: Expr | float, value: float = 0.0, name: str = "") -> None:
+        self.op = op
+        self.args = tuple(map(lift, args))
+        self.value = value
+        self.name = name
+
+    def equals(self, number: float) -> bool:
+        return self.op == "constant" and self.value == number
+
+    def __add__(self, other: Expr | float) -> Expr:
+        other = lift(other)
+        return other if self.equals(0) else self if other.equals(0) else _node("add", self, other)
+
+    def __mul__(self, other: Expr | float) -> Expr:
+        other = lift(other)
+        if self.equals(0) or other.equals(1):
+            return self
+        return other if other.equals(0) or self.equals(1) else _node("multiply", self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Expr:
+        return _node("negative", self)
+
+    def __sub__(self, other: Expr | float) -> Expr:
+        return self + -lift(other)
+
+    def __rsub__(self, other: float) -> Expr:
+        return lift(other) - self
+
+    def __truediv__(self, other: Expr | float) -> Expr:
+        return self if self.equals(0) else _node("divide", self, other)
+
+    def __rtruediv__(self, other: float) -> Expr:
+        return lift(other) / self
+
+    def __pow__(self, exponent: Expr | float) -> Expr:
+        if isinstance(exponent, Expr) or exponent not in range(9):
+            return _node("power", self, exponent)
+        return self ** (exponent - 1) * self if exponent else lift(1)
+
+    def __rpow__(self, base: float) -> Expr:
+        return _node("power", base, self)
+
+    def __gt__(self, other: Expr | float) -> Expr:
+        return _node("greater", self, other)
+
+    def __lt__(self, other: Expr | float) -> Expr:
+        return _node("greater", other, self)
+
+    def __ge__(self, other: Expr | float) -> Expr:
+        return 1 - (self < other)
+
+    def __le__(self, other: Expr | float) -> Expr:
+        return 1 - (self > other)
+
+    def __abs__(self) -> Expr:
+        return maximum(self, -self)
+
+    def __bool__(self) -> bool:
+        raise DfaError("a formula cannot branch with `if`, `max` or `min`: use `where`, `maximum` or `minimum`")
+
+
+_NUMPY: dict[str, Callable[..., Any]] = {
+    **{op: getattr(np, op) for op in "add multiply negative divide power maximum exp log sqrt tanh".split()},
+    "greater": lambda a, b: np.greater(a, b).astype(np.result_type(a, b)),
+    "where": lambda condition, a, b: np.where(condition != 0, a, b).astype(np.result_type(condition, a, b), copy=False),
+}
+
+
+def lift(term: Expr | float) -> Expr:
+    return term if isinstance(term, Expr) else Expr("constant", value=float(term))
+
+
+def variable(name: str) -> Expr:
+    return Expr("variable", name=name)
+
+
+def _node(op: str, *args: Expr | float) -> Expr:
+    node = Expr(op, *args)
+    if all(arg.op == "constant" for arg in node.args):
+        return lift(_NUMPY[op](*(arg.value for arg in node.args)))
+    return node
+
+
+def exp(x: Expr | float) -> Expr:
+    return _node("exp", x)
+
+
+def log(x: Expr | float) -> Expr:
+    return _node("log", x)
+
+
+def sqrt(x: Expr | float) -> Expr:
+    return _node("sqrt", x)
+
+
+def tanh(x: Expr | float) -> Expr:
+    return _node("tanh", x)
+
+
+def maximum(a: Expr | float, b: Expr | float) -> Expr:
+    return _node("maximum", a, b)
+
+
+def minimum(a: Expr | float, b: Expr | float) -> Expr:
+    return -maximum(-lift(a), -lift(b))
+
+
+def where(condition: Expr, a: Expr | float, b: Expr | float) -> Expr:
+    a, b = lift(a), lift(b)
+    return a if a.equals(0) and b.equals(0) else _node("where", condition, a, b)
+
+
+def ordered(roots: Iterable[Expr], leaves: Iterable[Expr] = ()) -> list[Expr]:
+    """Every node under `roots`, once, after its arguments. The walk stops short of `leaves`."""
+    seen = set(leaves)
+    nodes: list[Expr] = []
+
+    def visit(node: Expr) -> None:
+        if node not in seen:
+            seen.add(node)
+            for arg in node.args:
+                visit(arg)
+            nodes.append(node)
+
+    for root in roots:
+        visit(root)
+    return nodes
+
+
+def evaluate(roots: Sequence[Expr], given: Mapping[Expr, Any]) -> list[Any]:
+    """The values of `roots` in NumPy, from the values of their variables."""
+    values = dict(given)
+    for node in ordered(roots, given):
+        values[node] = node.value if node.op == "constant" else _NUMPY[node.op](*(values[a] for a in node.args))
+    return [values[root] for root in roots]
+
+
+def derivative(root: Expr, by: Expr) -> Expr:
+    """d root / d by, in forward mode. It shares nodes with `root`, so the pair is cheap to compute."""
+    slopes = {by: lift(1)}
+    for node in ordered([root], [by]):
+        slopes[node] = _chain(node, [slopes[arg] for arg in node.args])
+    return slopes[root]
+
+
+def _chain(node: Expr, d: list[Expr]) -> Expr:
+    if all(slope.equals(0) for slope in d):
+        return lift(0)
+    x = node.args
+    rules: dict[str, Callable[[], Expr]] = {
+        "add": lambda: d[0] + d[1],
+        "multiply": lambda: d[0] * x[1] + x[0] * d[1],
+        "negative": lambda: -d[0],
+        "divide": lambda: (d[0] - node * d[1]) / x[1],
+        "power": lambda: d[0] * x[1] * x[0] ** (x[1] - 1) + (d[1] if d[1].equals(0) else d[1] * node * log(x[0])),
+        "maximum": lambda: where(x[0] > x[1], d[0], d[1]),
+        "exp": lambda: d[0] * node,
+        "log": lambda: d[0] / x[0],
+        "sqrt": lambda: 0.5 * d[0] / node,
+        "tanh": lambda: d[0] * (1 - node * node),
+        "greater": lambda: lift(0),
+        "where": lambda: where(x[0], d[1], d[2]),
+    }
+    return rules[node.op]()

@@ -1,0 +1,1 @@
+"""Who does what and when, and the messages that follow from it."""

@@ -1,0 +1,66 @@
+"""Derives a rank's messages from its tasks."""
+
+from typing import NamedTuple
+
+from dfa.parallel.schedule import Schedule, Task, Value
+
+DIRECT_READERS = 16
+"""A value with more readers than this is broadcast down a tree instead of sent to each."""
+
+
+class Compute(NamedTuple):
+    """Tasks with no message between them: one launch on a CPU."""
+
+    tasks: list[Task]
+
+
+class Start(NamedTuple):
+    """Begins to send values made here, or to receive values made elsewhere."""
+
+    values: list[Value]
+    lag: int = 0
+
+
+class Wait(NamedTuple):
+    """Blocks until the transfers that began `lag` ticks ago have ended."""
+
+    values: list[Value]
+    lag: int = 0
+
+
+Action = Compute | Start | Wait
+
+
+def ring_slots(schedule: Schedule, rank: int) -> int:
+    """How many steps' values a rank keeps: those that its updates trail by, and one more while it sends."""
+    lag = max((task.lag for task in schedule.tasks[rank]), default=0)
+    return max(lag + 1, min(2, schedule.placement.ranks))
+
+
+def actions(schedule: Schedule, rank: int, fuse: bool = True) -> list[Action]:
+    """One tick of a rank.
+
+    Every receive is posted as the tick begins, and a send is waited for only when its slot comes round
+    again. So nothing waits on a later tick of another rank, and no send needs buffering.
+    """
+    tasks = schedule.tasks[rank]
+    sent = [value for task in tasks for value in schedule.makes(task) if value in schedule.readers]
+    awaited = dict.fromkeys(value for task in tasks for value in schedule.needs(task) if schedule.maker(value) != rank)
+    result: list[Action] = []
+    if sent:
+        result.append(Wait(sent, ring_slots(schedule, rank)))
+    if awaited:
+        result.append(Start(list(awaited)))
+    arrived: dict[Value, int] = {}  # the least lag at which each value is known to be here
+    for task in tasks:
+        missing = [v for v in schedule.needs(task) if v in awaited and arrived.get(v, task.lag + 1) > task.lag]
+        if missing:
+            result.append(Wait(missing, task.lag))
+            arrived.update(dict.fromkeys(missing, task.lag))
+        if fuse and result and isinstance(result[-1], Compute):
+            result[-1].tasks.append(task)
+        else:
+            result.append(Compute([task]))
+        if ready := [value for value in schedule.makes(task) if value in schedule.readers]:
+            result.append(Start(ready))
+    return result

@@ -1,0 +1,167 @@
+"""The ranks of an MPI job. Only this file imports mpi4py."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from dfa.errors import DfaError
+from dfa.parallel.actions import DIRECT_READERS
+from dfa.parallel.launcher import launched_ranks
+from dfa.parallel.world import Array, Batch, Route, World
+
+try:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # mpi4py only warns of a mismatched launcher; MpiWorld refuses it
+        from mpi4py import MPI
+except (ImportError, RuntimeError) as error:
+    raise DfaError(
+        f"{launched_ranks()} ranks were launched, but mpi4py finds no MPI library ({str(error).splitlines()[0]}). "
+        "Load your cluster's MPI module, or `pip install mpich`"
+    ) from error
+
+T = TypeVar("T")
+_CHUNK = 1 << 30  # bytes in one message, safely under MPI's 32-bit counts
+_MOVE_TAG = 32767
+
+
+def library() -> str:
+    return " ".join(MPI.Get_library_version().splitlines()[0].split()).strip("\0")
+
+
+class _Broadcast:
+    """A value with many readers goes down MPI's own tree, in logarithmic depth."""
+
+    def __init__(self, comm: MPI.Comm, buffer: Array) -> None:
+        self._comm, self._buffer = comm, buffer
+        self.request = MPI.Request()
+
+    def start(self) -> None:
+        self.request = self._comm.Ibcast(self._buffer, 0)
+
+
+class MpiWorld(World):
+    def __init__(self) -> None:
+        self._comm = MPI.COMM_WORLD
+        self.rank, self.size = self._comm.rank, self._comm.size
+        if self.size == 1 < launched_ranks():
+            raise DfaError(
+                f"the launcher started {launched_ranks()} processes, but each is alone in its MPI world: it does not "
+                f"belong to the MPI that Python loaded ({library()}). Use that MPI's mpiexec, or srun with --mpi=pmi2 or pmix"
+            )
+        self._node = self._comm.Split_type(MPI.COMM_TYPE_SHARED)
+        self._requests: list[MPI.Prequest] = []
+        self._trees: dict[tuple[int, ...], MPI.Comm] = {}
+        self._send = self._comm.Ssend_init if os.environ.get("DFA_SYNCHRONOUS_SENDS") else self._comm.Send_init
+        super().__init__()
+
+    def _node_name(self) -> str:
+        return f"{MPI.Get_processor_name()}:{self._node.bcast(self.rank)}"
+
+    def gather_all(self, item: T) -> list[T]:
+        return self._comm.allgather(item)
+
+    def rest(self) -> None:
+        request, began = self._comm.Ibarrier(), time.perf_counter()
+        while not request.Test():
+            waited = time.perf_counter() - began
+            time.sleep(min(waited / 20, 0.01)) if waited > 0.002 else os.sched_yield()
+
+    def largest(self, numbers: Array) -> Array:
+        self._comm.Allreduce(MPI.IN_PLACE, numbers, MPI.MAX)
+        return numbers
+
+    def move(self, array: Array | None, source: int, destination: int) -> Array | None:
+        if source == destination:
+            return array if self.rank == source else None
+        if self.rank == source:
+            assert array is not None
+            self._comm.send((array.shape, array.dtype.str), destination, _MOVE_TAG)
+            for chunk in _chunks(np.ascontiguousarray(array)):
+                self._comm.Send(chunk, destination, _MOVE_TAG)
+        elif self.rank == destination:
+            received: Array = np.empty(*self._comm.recv(source=source, tag=_MOVE_TAG))
+            for chunk in _chunks(received):
+                self._comm.Recv(chunk, source, _MOVE_TAG)
+            return received
+        return None
+
+    def spread(self, array: Array | None, ranks: Sequence[int]) -> Array | None:
+        layout = self._comm.bcast(None if array is None else (array.shape, array.dtype.str))
+        if layout is None:
+            return None
+        hosts: dict[str, list[int]] = {}
+        for rank in ranks:
+            hosts.setdefault(self.nodes[rank], []).append(rank)
+        arrived = [self.move(array, 0, sharers[0]) for sharers in hosts.values()]
+        own = next((copy for copy in arrived if copy is not None), None)
+        sharers = hosts.get(self.nodes[self.rank], [])
+        shares = self.rank in sharers and len(sharers) > 1
+        size = int(np.prod(layout[0])) * np.dtype(layout[1]).itemsize
+        self.attempt(partial(_check_shared_room, size if shares else 0))
+        comm = self._node.Split(0 if shares else MPI.UNDEFINED)
+        if not shares:
+            return own
+        assert isinstance(comm, MPI.Intracomm)
+        window = MPI.Win.Allocate_shared(0 if own is None else size, 1, comm=comm)
+        shared: Array = np.ndarray(*layout, buffer=window.Shared_query(0)[0])
+        window.Fence()
+        if own is not None:
+            shared[:] = own
+        window.Fence()
+        return shared
+
+    def connect(self, route: Route) -> object:
+        if len(route.destinations) > DIRECT_READERS:
+            members = route.source, *route.destinations
+            if members not in self._trees:
+                self._trees[members] = self._comm.Create_group(self._comm.group.Incl(members))
+            return _Broadcast(self._trees[members], route.buffer)
+        if route.source == self.rank:
+            requests = [self._send(route.buffer, destination, route.tag) for destination in route.destinations]
+        else:
+            requests = [self._comm.Recv_init(route.buffer, route.source, route.tag)]
+        self._requests += requests
+        return requests
+
+    def batch(self, transfers: Sequence[Any]) -> Batch:
+        requests = [request for transfer in transfers if isinstance(transfer, list) for request in transfer]
+        broadcasts = [transfer for transfer in transfers if isinstance(transfer, _Broadcast)]
+        if not broadcasts:
+            return Batch(partial(MPI.Prequest.Startall, requests), partial(MPI.Request.Waitall, requests))
+
+        def start() -> None:
+            MPI.Prequest.Startall(requests)
+            for broadcast in broadcasts:
+                broadcast.start()
+
+        return Batch(start, lambda: MPI.Request.Waitall(requests + [broadcast.request for broadcast in broadcasts]))
+
+    def release(self) -> None:
+        while self._requests:
+            self._requests.pop().Free()
+
+    def abort(self) -> NoReturn:
+        time.sleep(0.05)  # launchers drop the output that they have not yet forwarded
+        self._comm.Abort(1)
+
+
+def _chunks(array: Array) -> list[Array]:
+    raw = array.reshape(-1).view(np.uint8)
+    return [raw[start : start + _CHUNK] for start in range(0, len(raw), _CHUNK)]
+
+
+def _check_shared_room(size: int) -> None:
+    """Touching a shared window that /dev/shm cannot back kills the process with SIGBUS."""
+    if size and os.path.isdir("/dev/shm") and (free := shutil.disk_usage("/dev/shm").free) < size:
+        raise DfaError(
+            f"the ranks on a host share {size >> 20} MiB of data through /dev/shm, which has {free >> 20} MiB free. "
+            "In Docker, raise --shm-size"
+        )

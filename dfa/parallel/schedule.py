@@ -1,0 +1,144 @@
+"""What each rank computes in a tick, in order, as plain data.
+
+Schedules hold computation only. `needs` and `makes` say what depends on what, and the messages,
+the deadlock check and the simulator all follow from those two.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from dfa.devices.memory import ceil_div, even_parts
+from dfa.network import Network, Slice
+from dfa.parallel.placement import Placement
+
+
+class Task(NamedTuple):
+    """At tick t, a task works on step t - lag."""
+
+    kind: Literal["forward", "score", "backward", "update"]
+    piece: Slice | None
+    """None for `score`, the helper's task."""
+    micros: range
+    lag: int = 0
+
+
+class Value(NamedTuple):
+    """One micro-batch of a slice's output, of the error, or of what backprop passes from `source` down to `target`."""
+
+    kind: Literal["output", "error", "back"]
+    micro: int
+    source: Slice | None = None
+    target: Slice | None = None
+
+
+@dataclass(frozen=True)
+class Schedule:
+    network: Network
+    placement: Placement
+    batch: int
+    rule: str | None = None
+    """None runs only the forward pass."""
+    micro_batches: int = 1
+    delay: int = 0
+    scored: bool = True
+    """Whether there are targets to compare the outputs with."""
+
+    @cached_property
+    def micro_rows(self) -> list[range]:
+        return even_parts(range(self.batch), self.micro_batches)
+
+    def rows(self, micros: range) -> range:
+        return range(self.micro_rows[micros[0]].start, self.micro_rows[micros[-1]].stop)
+
+    def lag(self, layer: int) -> int:
+        """How many steps a layer's update trails its forward pass: the delay at the first layer, none at the last."""
+        last = self.network.last
+        return ceil_div(self.delay * (last - layer), last) if last else 0
+
+    def needs(self, task: Task) -> list[Value]:
+        layers, piece = self.placement.layers, task.piece
+        if piece is None:
+            return [Value("output", micro, source) for micro in task.micros for source in layers[-1]]
+        if task.kind == "forward":
+            below = layers[piece.layer - 1] if piece.layer else []
+            return [Value("output", micro, source) for micro in task.micros for source in below]
+        if self.rule == "backprop" and task.kind == "update":
+            return []
+        if self.rule == "backprop" and piece.layer < self.network.last:
+            return [Value("back", micro, source, piece) for micro in task.micros for source in layers[piece.layer + 1]]
+        return [Value("error", micro) for micro in task.micros]
+
+    def makes(self, task: Task) -> list[Value]:
+        piece = task.piece
+        if piece is None:
+            return [Value("error", micro) for micro in task.micros]
+        if task.kind == "forward":
+            return [Value("output", micro, piece) for micro in task.micros]
+        below = self.placement.layers[piece.layer - 1] if task.kind == "backward" and piece.layer else []
+        return [Value("back", micro, piece, target) for micro in task.micros for target in below]
+
+    def maker(self, value: Value) -> int:
+        return self.placement.owner[value.source] if value.source else self.placement.helper
+
+    @cached_property
+    def readers(self) -> dict[Value, list[int]]:
+        """The other ranks that need each value."""
+        readers: dict[Value, list[int]] = {}
+        for rank, tasks in enumerate(self.tasks):
+            for value in dict.fromkeys(value for task in tasks for value in self.needs(task)):
+                if self.maker(value) != rank:
+                    readers.setdefault(value, []).append(rank)
+        return readers
+
+    @cached_property
+    def tasks(self) -> list[list[Task]]:
+        return [self._tasks(rank) for rank in range(self.placement.ranks)]
+
+    def _tasks(self, rank: int) -> list[Task]:
+        pieces = self.placement.owned[rank]
+        count = len(self.micro_rows)
+        micros = even_parts(range(count), count)
+        scoring = [None] * (rank == self.placement.helper)
+        forward = [
+            [Task("forward" if piece else "score", piece, micro) for piece in (*pieces, *scoring)] for micro in micros
+        ]
+        ahead = min(self._stages_after[rank], count - 1)
+        if self.rule == "backprop":
+            # One forward, one backward, once enough micro-batches are under way to fill the later stages.
+            backward = [[Task("backward", piece, micro) for piece in reversed(pieces)] for micro in micros]
+            pairs = zip(forward[ahead:], backward, strict=False)
+            turns = [*forward[:ahead], *(first + second for first, second in pairs), *backward[count - ahead :]]
+            groups = [range(count)]
+        else:
+            # When this rank's forward passes end, all errors are back but those still in the later stages.
+            turns = forward
+            groups = even_parts(range(count), ceil_div(count, count - ahead))
+        tasks = [task for turn in turns for task in turn]
+        if self.rule is None:
+            return tasks
+        updates = [
+            Task("update", piece, group, self.lag(piece.layer))
+            for piece in pieces
+            for group in (groups if self.lag(piece.layer) == 0 else [range(count)])
+        ]
+        if self.placement.ranks > 1:
+            return tasks + sorted(updates, key=lambda task: (-task.lag, task.micros.start))
+        # With nobody waiting, each update is put off until just before the layer's next forward pass.
+        # The arithmetic is the same, and the weights cross the memory bus once instead of twice.
+        late = [update._replace(lag=update.lag + 1) for update in updates]
+        return [task for pair in zip(late, tasks, strict=False) for task in pair] + tasks[len(late) :]
+
+    @cached_property
+    def _stages_after(self) -> list[int]:
+        """For each rank, the most ranks that its output still passes through before the error is known."""
+        placement = self.placement
+        stages = [0] * placement.ranks
+        for rank in reversed(range(placement.helper)):
+            top = placement.owned[rank][-1].layer
+            above = placement.layers[top + 1] if top < self.network.last else []
+            later = [stages[placement.owner[piece]] for piece in above] or [0]
+            stages[rank] = max(1 + max(later), stages[rank + 1])
+        return stages

@@ -1,0 +1,25 @@
+"""Trains a feed-forward network with Direct Feedback Alignment or backprop, alone or under mpiexec."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from dfa.command import Parser, run_command
+
+if TYPE_CHECKING:
+    from dfa.parallel.world import World
+
+
+def main(world: World) -> None:
+    from dfa.config.sources import add_flags, resolve
+    from dfa.training.console import Console
+    from dfa.training.trainer import train
+
+    parser = Parser("train", __doc__)
+    add_flags(parser)
+    given = vars(parser.parse_args())
+    train(world, world.from_root(lambda: resolve(given)), Console(world.rank == 0))
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,90 @@
+"""What a run prints."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Mapping
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dfa.training.run import Run
+
+_QUIET_SECONDS = 10  # between progress lines in a log
+_BAR = 30
+
+
+class Console:
+    def __init__(self, speaks: bool) -> None:
+        self._speaks = speaks
+        self._live = speaks and sys.stdout.isatty()
+        self._last = perf_counter()
+
+    def say(self, text: str) -> None:
+        if self._speaks:
+            print("\r\x1b[K" * self._live + text, flush=True)
+            self._last = perf_counter()
+
+    def header(self, run: Run) -> None:
+        settings, data, worker = run.settings, run.data, run.worker
+        world, network, schedule = worker.world, worker.network, run.training.schedule
+        self.say(
+            f"data     {settings.data}: {data.training_rows:,} training, {data.validation_rows:,} validation and "
+            f"{data.test.rows:,} test samples, {network.outputs} classes"
+        )
+        self.say(f"network  {network}, {'/'.join(settings.activation)}, {network.parameters:,} parameters")
+        rule = f"dfa with {settings.feedback} B" if settings.rule == "dfa" else settings.rule
+        rates = sorted(set(settings.lr or ()))
+        rate = f"{rates[0]:.3g}" + f" to {rates[-1]:.3g}" * (len(rates) > 1)
+        pipeline = f", {len(schedule.micro_rows)} micro-batches" * (settings.micro_batches > 1)
+        pipeline += f", delay {settings.delay}" * (settings.delay > 0)
+        self.say(f"rule     {rule}, {settings.optimizer} at {rate} ({settings.lr_schedule}), batch {schedule.batch}{pipeline}")
+        for device in dict.fromkeys(world.gather_all(f"{worker.device.name}, {_count(worker.device.threads, 'thread')} a rank")):
+            self.say(f"device   {device}")
+        for rank in range(world.size):
+            self.say(f"rank {rank:<3} {worker.placement.describe(rank)}")
+        if len(world.neighbours) > world.node_cores:
+            self.say(
+                f"note     {len(world.neighbours)} ranks share {_count(world.node_cores, 'core')}. They take turns, so expect "
+                "this to be slower than one process. The result is the same."
+            )
+
+    def progress(self, epoch: int, epochs: int, done: float, loss: float) -> None:
+        if self._live:
+            filled = round(done * _BAR)
+            print(f"\repoch {epoch}/{epochs} [{'#' * filled:<{_BAR}}] {done:4.0%}  loss {loss:.4f}\x1b[K", end="", flush=True)
+        elif done < 1 and perf_counter() - self._last > _QUIET_SECONDS:
+            self.say(f"  ... {done:.0%} of epoch {epoch}, loss {loss:.4f}")
+
+    def epoch(self, row: Mapping[str, float], epochs: int) -> None:
+        validation = f"  validation {row['val_accuracy']:.2%}" * (not math.isnan(row["val_accuracy"]))
+        self.say(
+            f"epoch {row['epoch']:>{len(str(epochs))}}/{epochs}  loss {row['train_loss']:.4f}  "
+            f"training {row['train_accuracy']:.2%}{validation}  {row['train_seconds']:.3f} s"
+        )
+
+    def summary(self, summary: Mapping[str, Any]) -> None:
+        parts = "forward", "update", "communication", "waiting"
+        self.say("\nseconds  " + "".join(f"{part:>15}" for part in parts))
+        for rank in summary["rank_seconds"]:
+            self.say(f"rank {rank['rank']:<4}" + "".join(f"{rank[part]:15.4f}" for part in parts))
+        model, step = summary["paper_model"], summary["train_seconds"] / summary["steps"]
+        self.say(f"\n{summary['steps']:,} steps in {summary['train_seconds']:.3f} s: {step * 1e6:,.0f} µs a step")
+        self.say(
+            f"the paper's model predicts a speed-up of {model['speedup']:.2f}x on {_count(summary['ranks'], 'rank')}, "
+            "given a core each and free messages"
+        )
+        if summary["ranks"] > summary["cores"] * summary["hosts"]:
+            self.say(
+                f"sharing cores made a step {step / model['single_step']:.1f} times as long as the "
+                f"{model['single_step'] * 1e6:,.0f} µs that its arithmetic takes one rank. Run without mpiexec for speed"
+            )
+        if summary["best_epoch"]:
+            self.say(f"best validation accuracy {summary['best_val_accuracy']:.2%}, at epoch {summary['best_epoch']}")
+        if summary["test_accuracy"] is not None:
+            self.say(f"test accuracy {summary['test_accuracy']:.2%}")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

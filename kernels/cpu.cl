@@ -1,0 +1,82 @@
+// The CPU's one kernel. It walks a table of operations for many ticks, so a launch can cover
+// everything that a rank does between two messages: on a single rank, thousands of steps.
+
+static void gather(const Memory *memory, global const Op *op, int step) {
+  const int columns = op->columns, size = memory->byte_inputs ? 1 : sizeof(real);
+  global const real *scale = locate(memory, op->side, step), *offset = scale + op->side.stride;
+  global real *out = locate(memory, op->out, step);
+  const long first = (long)step * memory->batch + op->first_row;
+  for (int row = 0; row < op->rows; row++, out += op->out.stride) {
+    const long start = sample_at(memory, first + row) * columns;
+    // Shuffled samples come from main memory: ask early for one that is a few rows on, or in the next step.
+    const long later = first + row + 4 + (row + 4 < op->rows ? 0 : memory->batch - op->rows);
+    global const uchar *next = memory->inputs + sample_at(memory, later) * columns * size;
+    int c = 0;
+    for (; c + WIDTH <= columns; c += WIDTH) {
+      prefetch_line(next + c * size);
+      const vec x = memory->byte_inputs ? JOIN(convert_, VECTOR(REAL))(VECTOR(vload)(0, memory->inputs + start + c))
+                                        : load((global const real *)memory->inputs + start + c);
+      store(out + c, multiply_add(x, load(scale + c), load(offset + c)));
+    }
+    prefetch_line(next + (columns - 1) * size);
+    for (; c < columns; c++) out[c] = multiply_add(input_at(memory, start + c), scale[c], offset[c]);
+  }
+}
+
+static void score(const Memory *memory, global const Op *op, int step) {
+  for (int row = 0; row < op->rows; row++) score_row(memory, op, step, row);
+}
+
+static void combine(const Memory *memory, global const Op *op, int step) {
+  global const real *source = locate(memory, op->a, step);
+  global real *out = locate(memory, op->out, step);
+  const int how = op->finish, columns = op->columns;
+  for (int row = 0; row < op->rows; row++, source += op->a.stride, out += op->out.stride) {
+    int c = 0;
+    for (; c + WIDTH <= columns; c += WIDTH) store(out + c, COMBINED(how, load(out + c), load(source + c)));
+    for (; c < columns; c++) out[c] = COMBINED(how, out[c], source[c]);
+  }
+}
+
+// Backprop multiplies by transposed weights. This lays them out as a panel first, a square at a time.
+// It may write up to a vector past the last row, and fills spare lanes by repeating the last column.
+static void transpose(const Memory *memory, global const Op *op, int step) {
+  global const real *source = locate(memory, op->a, step);
+  global real *out = locate(memory, op->out, step);
+  const long source_stride = op->a.stride, out_stride = op->out.stride;
+  const int rows = op->rows, columns = op->columns;
+  for (int c = 0; c < columns; c += WIDTH)
+    for (int row = 0; row < rows; row += WIDTH) {
+      vec square[WIDTH], shuffled[WIDTH];
+      UNROLL for (int i = 0; i < WIDTH; i++) square[i] = load(source + min(c + i, columns - 1) * source_stride + row);
+      UNROLL for (int round = 1; round < WIDTH; round *= 2) {
+        UNROLL for (int i = 0; i < WIDTH / 2; i++) {
+          shuffled[i] = (vec)(square[2 * i].even, square[2 * i + 1].even);
+          shuffled[i + WIDTH / 2] = (vec)(square[2 * i].odd, square[2 * i + 1].odd);
+        }
+        UNROLL for (int i = 0; i < WIDTH; i++) square[i] = shuffled[i];
+      }
+      UNROLL for (int i = 0; i < WIDTH; i++) store(out + (row + i) * out_stride + c, square[i]);
+    }
+}
+
+kernel void run(MEMORY_PARAMETERS, volatile global int *team_lines, Launch launch) {
+  const Memory memory = MEMORY;
+  Team team;
+  if (!join(&team, team_lines, get_global_size(0))) return;
+  for (int tick = launch.first_tick; tick < launch.end_tick; tick++)
+    for (global const Op *op = ops + launch.first_op; op < ops + launch.end_op; op++) {
+      const int step = tick - op->lag;
+      if (op->kind == MEET) {
+        meet(&team);
+      } else if (step >= launch.first_step && step < launch.end_step && (uint)op->lane % team.size == team.member) {
+        switch (op->kind) {
+          case MATMUL: matmul(&memory, op, step); break;
+          case GATHER: gather(&memory, op, step); break;
+          case SCORE: score(&memory, op, step); break;
+          case COMBINE: combine(&memory, op, step); break;
+          case TRANSPOSE: transpose(&memory, op, step); break;
+        }
+      }
+    }
+}

@@ -1,0 +1,139 @@
+// The CPU's matmul: one panel of at most PANEL vectors of columns, in register tiles.
+//
+// Each output is summed in the order of k, whatever the tile, panel, thread or rank.
+// Shapes are run-time values, so one compiled program serves every network.
+
+#define MAX_ROWS 8
+
+typedef struct {
+  global const real *a, *b, *start;
+  global real *out, *side;
+  global const int *a_rows, *a_depths;  // a[row][k] is a[a_rows[row] + a_depths[k]]
+  long b_stride, start_stride, out_stride, side_stride, state_spacing;
+  int depth, finish, activation;
+  global const char *next;  // what to prefetch: where it starts, and the bytes to advance with each k
+  int next_stride;
+  real factors[FACTORS];
+} Product;
+
+// `rows` and `vectors` are constants wherever these are used, so the loops unroll and the tile stays in registers.
+#define FOR_ROWS UNROLL for (int r = 0; r < MAX_ROWS; r++) if (r < rows)
+#define FOR_VECTORS UNROLL for (int v = 0; v < PANEL; v++) if (v < vectors)
+
+// An empty instruction that "changes" a value. It stops the compiler from reordering the inner loop
+// or multiplying its pointers, either of which runs it out of registers.
+#if NATIVE && defined(__x86_64__) && (WIDTH * (DOUBLE + 1) == 4 || defined(__AVX__))
+#define pin_vector(v) __asm__ volatile("" : "+v"(v))
+#define pin_pointer(p) __asm__("" : "+r"(p))
+#else
+#define pin_vector(v)
+#define pin_pointer(p)
+#endif
+
+INLINE void finish_tile(const Product *p, int row, int rows, const int vectors, const vec *sums) {
+  const long out_stride = p->out_stride, side_stride = p->side_stride;
+  global real *out = p->out + row * out_stride, *side = p->side + row * side_stride;
+  _Pragma("nounroll") for (int r = 0; r < rows; r++, out += out_stride, side += side_stride)
+    FOR_VECTORS finish(p->finish, p->activation, *sums++, out + v * WIDTH, side + v * WIDTH);
+}
+
+// A gradient tile steps a panel of weights straight from its registers. Any other leaves its sums in `spilled`.
+INLINE void tile(Product *p, int row, const int rows, const int vectors, const bool gradient, vec *spilled) {
+  vec sums[MAX_ROWS][PANEL];
+  global const real *a[MAX_ROWS];
+  FOR_ROWS a[r] = p->a + p->a_rows[row + r];
+  if (p->start) {
+    global const real *start = p->start + row * p->start_stride;
+    FOR_ROWS FOR_VECTORS sums[r][v] = load(start + r * p->start_stride + v * WIDTH);
+  } else {
+    FOR_ROWS FOR_VECTORS sums[r][v] = (vec)0;
+  }
+
+  global const real *b = p->b;
+  global const char *next = p->next;
+  global const int *depths = p->a_depths + p->depth;
+  const long b_stride = p->b_stride, next_stride = p->next_stride, spacing = p->state_spacing;
+  long k = -p->depth;
+  _Pragma("nounroll") do {
+    const long at = depths[k];
+    vec weights[PANEL];
+    FOR_VECTORS weights[v] = load(b + v * WIDTH);
+    FOR_ROWS {
+      const vec x = (vec)a[r][at];
+      FOR_VECTORS {
+        sums[r][v] = multiply_add(x, weights[v], sums[r][v]);
+        pin_vector(sums[r][v]);
+      }
+    }
+    UNROLL for (int i = 0; i <= (gradient ? STATES : 0); i++) prefetch_far(next + i * spacing * sizeof(real));
+    next += next_stride;
+    b += b_stride;
+    pin_pointer(next);
+    pin_pointer(b);
+  } while (++k);
+  p->next = next;
+
+  if (gradient) {
+    real factors[FACTORS];
+    UNROLL for (int i = 0; i < FACTORS; i++) factors[i] = p->factors[i];
+    global real *out = p->out + row * (long)(vectors * WIDTH);
+    FOR_ROWS FOR_VECTORS step_weights(sums[r][v], out + (r * vectors + v) * WIDTH, spacing, factors);
+  } else {
+    FOR_ROWS FOR_VECTORS spilled[r * vectors + v] = sums[r][v];
+  }
+}
+
+// Covers the rows with the tallest tiles that the registers hold, and the rest with tiles of 4 and 1.
+INLINE void panel(Product *p, int rows, const int vectors, const bool gradient) {
+  const int tall = 2 * vectors <= PANEL ? MAX_ROWS : 6;
+  const int bytes = tall * vectors * sizeof(vec);
+  if (gradient) p->next_stride = min(64, (bytes + p->depth - 1) / p->depth);
+  for (int row = 0, height; row < rows; row += height) {
+    vec spilled[MAX_ROWS * PANEL];
+    const int left = rows - row;
+    // Each gradient tile fetches the weights and state of the one after it.
+    if (gradient) p->next = (global const char *)(p->out + (row + tall) * (long)(vectors * WIDTH));
+    if (left >= tall && (tall == 8 || left != 8)) tile(p, row, height = tall, vectors, gradient, spilled);
+    else if (left >= 4) tile(p, row, height = 4, vectors, gradient, spilled);
+    else tile(p, row, height = 1, vectors, gradient, spilled);
+    if (!gradient) finish_tile(p, row, height, vectors, spilled);
+  }
+}
+
+#define PANEL_CASE(vectors)                                  \
+  case vectors:                                              \
+    if (p.finish == OPTIMIZE) panel(&p, op->rows, vectors, true); \
+    else panel(&p, op->rows, vectors, false);                \
+    break;
+
+static void matmul(const Memory *memory, global const Op *op, int step) {
+  Product p;
+  p.a = locate(memory, op->a, step);
+  p.a_rows = memory->tables + op->a_rows;
+  p.a_depths = memory->tables + op->a_depths;
+  p.b = locate(memory, op->b, step);
+  p.b_stride = op->b.stride;
+  p.start = op->start.slots ? locate(memory, op->start, step) : 0;
+  p.start_stride = op->start.stride;
+  p.out = locate(memory, op->out, step);
+  p.out_stride = op->out.stride;
+  p.side = op->side.slots ? locate(memory, op->side, step) : p.out;
+  p.side_stride = op->side.stride;
+  p.state_spacing = op->state_spacing;
+  p.depth = op->depth;
+  p.finish = op->finish;
+  p.activation = op->activation;
+  p.next = (global const char *)(memory->arena + op->next_offset);
+  p.next_stride = op->next_stride;
+  if (p.finish == OPTIMIZE)
+    for (int i = 0; i < FACTORS; i++) p.factors[i] = p.side[i];
+
+  switch ((op->columns + WIDTH - 1) / WIDTH) {
+    PANEL_CASE(1)
+    PANEL_CASE(2)
+#if PANEL == 4
+    PANEL_CASE(3)
+    PANEL_CASE(4)
+#endif
+  }
+}
