@@ -1,10 +1,15 @@
 """What this process may use of the machine."""
 
+import atexit
 import math
 import os
 import platform
 import re
 import resource
+import shutil
+import tempfile
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from dfa.errors import DfaError
@@ -58,5 +63,14 @@ def _text(path: Path) -> str:
         return ""
 
 
+@cache
 def cache_folder() -> Path:
-    return Path(os.environ.get("DFA_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dfa")
+    """Where compiled kernels, tuning results and downloads are kept. With a read-only home, only for this process."""
+    folder = Path(os.environ.get("DFA_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dfa")
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if os.access(folder, os.W_OK):
+        return folder
+    folder = Path(tempfile.mkdtemp(prefix="dfa-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder

@@ -1,5 +1,5 @@
 // The CPU's one kernel. It walks a table of operations for many ticks, so a launch can cover
-// everything that a rank does between two messages: on a single rank, thousands of steps.
+// everything that a rank does between two MPI calls: on one host, thousands of steps.
 
 static void gather(const Memory *memory, global const Op *op, int step) {
   const int columns = op->columns, size = memory->byte_inputs ? 1 : sizeof(real);
@@ -60,10 +60,13 @@ static void transpose(const Memory *memory, global const Op *op, int step) {
     }
 }
 
-kernel void run(MEMORY_PARAMETERS, volatile global int *team_lines, Launch launch) {
+kernel void run(MEMORY_PARAMETERS, Launch launch, volatile global int *team_lines, global int *mail,
+                global long *clock) {
   const Memory memory = MEMORY;
   Team team;
   if (!join(&team, team_lines, get_global_size(0))) return;
+  Spent spent = {0, 0};
+  const long began = now();
   for (int tick = launch.first_tick; tick < launch.end_tick; tick++)
     for (global const Op *op = ops + launch.first_op; op < ops + launch.end_op; op++) {
       const int step = tick - op->lag;
@@ -76,7 +79,9 @@ kernel void run(MEMORY_PARAMETERS, volatile global int *team_lines, Launch launc
           case SCORE: score(&memory, op, step); break;
           case COMBINE: combine(&memory, op, step); break;
           case TRANSPOSE: transpose(&memory, op, step); break;
+          default: exchange(&memory, op, step, mail, &spent);
         }
       }
     }
+  if (team.member == 0) clock[0] += now() - began, clock[1] += spent.copying, clock[2] += spent.waiting;
 }

@@ -4,8 +4,8 @@
 // could wait for ever. The launch therefore opens with a roll call. Those who answer in time are
 // certainly running, and share the work; latecomers leave. Results do not depend on who came.
 
-#define LINE_INTS 32  // keeps each counter clear of its neighbours' cache lines
 #define CLOSED 0x10000
+#define PATIENCE 20000  // yields while threads wake up: several milliseconds
 
 typedef struct {
   volatile global int *lines;  // zero at launch: the roll, the team's size, then a counter for each member
@@ -20,14 +20,20 @@ typedef struct {
 #define write_shared(address, value) (mem_fence(CLK_GLOBAL_MEM_FENCE), atomic_xchg(address, value))
 #endif
 
-// After a short spin, offers the core to whoever else wants it: perhaps the member being waited for.
-INLINE void idle(int spins) {
+#if defined(__x86_64__)
+#define SPINS 1000  // each with a pause
+#else
+#define SPINS 20000
+#endif
+
+// After a short spin, offers the core to whoever else wants it: perhaps the one being waited for.
+INLINE void idle(uint spins) {
 #if NATIVE && LINUX && defined(__x86_64__)
   long call = 24;  // sched_yield
-  if (spins > 2000) __asm__ volatile("syscall" : "+a"(call) : : "rcx", "r11", "memory");
+  if (spins >= SPINS) __asm__ volatile("syscall" : "+a"(call) : : "rcx", "r11", "memory");
   else __asm__ volatile("pause");
 #elif NATIVE && LINUX && defined(__aarch64__)
-  if (spins > 50000) __asm__ volatile("mov x8, #124\n svc #0" : : : "x0", "x8", "memory");
+  if (spins >= SPINS) __asm__ volatile("mov x8, #124\n svc #0" : : : "x0", "x8", "memory");
 #endif
 }
 
@@ -39,7 +45,7 @@ static bool join(Team *team, volatile global int *lines, int invited) {
   team->member = atomic_inc(roll);
   if (team->member >= CLOSED) return false;
   if (team->member == 0) {
-    for (int spins = 0; spins < PATIENCE && read_shared(roll) < invited; spins++) idle(spins);
+    for (int spins = 0; spins < SPINS + PATIENCE && read_shared(roll) < invited; spins++) idle(spins);
     write_shared(size, atomic_add(roll, CLOSED));
   }
   for (int spins = 0; !(team->size = read_shared(size)); spins++) idle(spins);

@@ -57,6 +57,7 @@ class Settings:
 
     micro_batches: int = _setting(1, parse.integer(1, 256), "M", "pipeline each batch in M parts; the update is the same")
     delay: int = _setting(0, parse.integer(0, 1024), "D", "let the forward pass run up to D steps ahead of the errors")
+    transport: str = _choice("auto", ("auto", "messages"), "auto uses an MPI shared-memory window where it can")
 
     device: str = _choice("auto", DEVICES, "auto prefers OpenCL")
     kernels: str = _choice("auto", ("auto", "cpu", "gpu"), "the OpenCL kernels' shape; gpu also runs on a CPU, for tests")

@@ -22,6 +22,10 @@ Program = Callable[[int, int, int, int], None]
 class Device(ABC):
     name: str
     threads = 1
+    shares_memory = True
+    does_mail = False
+    exact_slices = False
+    """Whether a neuron's numbers are the same to the bit, however its layer is sliced."""
     host: Array
     """The arena as the host sees it. `pull` and `push` keep it in step with a device that has its own memory."""
 
@@ -42,14 +46,20 @@ class Device(ABC):
         return arena.tensor(rows, [columns], strides=[round_up(columns, LINE)])
 
     def allocate(self, arena: Arena) -> None:
-        """Makes the arena real, filled with zeros."""
+        """Makes the arena real, filled with zeros. Programs bound to an earlier arena must not run again."""
         pages = mmap.mmap(-1, arena.size * self.dtype.itemsize, flags=mmap.MAP_PRIVATE)
         if hasattr(mmap, "MADV_HUGEPAGE") and len(pages) > 1 << 20:
             with contextlib.suppress(OSError):  # some kernels are built without huge pages
                 pages.madvise(mmap.MADV_HUGEPAGE)
         self.host = np.frombuffer(pages, self.dtype)
 
-    shares_memory = True
+    def use_mail(self, window: Array) -> None:
+        """Sets the shared memory that holds the rings of `Exchange` operations."""
+        raise AssertionError("this device does no mail")
+
+    def mail_shares(self) -> tuple[float, float]:
+        """The parts of the running time since the last call that went on copying mail, and on waiting for it."""
+        return 0.0, 0.0
 
     def pull(self, span: slice) -> None:
         """Brings part of `host` up to date with the device."""

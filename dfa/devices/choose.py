@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from dfa.config.settings import Settings
 from dfa.devices.base import Device
@@ -56,7 +57,8 @@ def _open_opencl(settings: Settings, formulas: Formulas, threads: int, turn: int
         try:
             if runtime.is_gpu(device) if settings.kernels == "auto" else settings.kernels == "gpu":
                 return GpuDevice(device, formulas, settings.precision)
-            return CpuDevice(device, formulas, settings.precision, threads)
+            with nullcontext() if turn else runtime.sole_compiler():
+                return CpuDevice(device, formulas, settings.precision, threads)
         except (DfaError, runtime.cl.Error) as error:
             problems.append(str(error))
     kind = settings.device.removeprefix("opencl:").upper() + " " if settings.device in kinds else ""

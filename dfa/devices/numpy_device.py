@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from dfa.devices.base import Array, Device, Program
-from dfa.devices.memory import View
+from dfa.devices.memory import Arena, View
 from dfa.devices.ops import Activate, Combine, Gather, Matmul, Op, Optimize, Scale, Score
 from dfa.formulas.traced import Formulas
 
@@ -18,8 +18,11 @@ class NumpyDevice(Device):
         super().__init__(formulas, precision)
         self.name = f"numpy {np.__version__}"
         self.threads = threads
-        self._blocks = cache(lambda view, slot: [self.block(view, block, slot) for block in view.blocks()])
         threadpool_limits(threads, "blas")
+
+    def allocate(self, arena: Arena) -> None:
+        super().allocate(arena)
+        self._blocks = cache(lambda view, slot: [self.block(view, block, slot) for block in view.blocks()])
 
     def feed(self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32]) -> None:
         self._inputs, self._targets, self._order = inputs, targets, order
@@ -46,6 +49,7 @@ class NumpyDevice(Device):
                 return partial(self._score, op, batch)
             case Combine():
                 return partial(self._combine, op)
+        raise AssertionError("this device does no mail")
 
     def _at(self, view: View, step: int) -> Array:
         """The view's numbers. Only a view of one block can be written through the result."""

@@ -1,11 +1,11 @@
-"""The four operations that every device runs.
+"""The operations that devices run.
 
 A program is a list of operations, repeated once a tick. At tick t an operation works on step
 t - lag, and sits out if there is no such step. That alone fills and drains a pipeline.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from dfa.devices.memory import View
 
@@ -78,4 +78,32 @@ class Combine:
     lag: int = 0
 
 
-Op = Matmul | Gather | Score | Combine
+COUNTER_INTS = 32
+"""The room that keeps a shared counter clear of its neighbours' cache lines."""
+
+
+class Ring(NamedTuple):
+    """A queue in memory that a host's ranks share. Offsets count 32-bit words, and `size` counts numbers."""
+
+    counters: int
+    messages: int
+    size: int
+    slots: int
+    """A power of two."""
+    readers: int
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Copies `place` into a ring, or out of it, waiting for room or for the message. Only for devices that do mail."""
+
+    place: View
+    ring: Ring
+    reader: int | None
+    """Which of the ring's readers this is. None sends."""
+    crowded: bool
+    """Whether the ranks outnumber the cores."""
+    lag: int = 0
+
+
+Op = Matmul | Gather | Score | Combine | Exchange

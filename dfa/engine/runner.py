@@ -1,16 +1,14 @@
 """Replays one rank's actions, tick after tick, and keeps account of where its time goes."""
 
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Mapping
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from dfa.devices.base import Device, Program
 from dfa.devices.ops import Op
-from dfa.engine.buffers import Buffers
+from dfa.engine.links import Link, Mail
 from dfa.parallel.actions import Action, Compute, Start, Wait, actions, ring_slots
-from dfa.parallel.schedule import Task, Value
-from dfa.parallel.world import Route, World
+from dfa.parallel.schedule import Schedule, Task
 
 
 class Event(NamedTuple):
@@ -20,76 +18,62 @@ class Event(NamedTuple):
     ended: float
 
 
+class Bound(NamedTuple):
+    action: Action
+    program: Program | None
+    calls: Any = ()
+    """Where there is no program: an MPI call for each slot of the ring."""
+
+
 class Runner:
-    def __init__(self, world: World, device: Device, buffers: Buffers, ops: dict[Task, list[Op]]) -> None:
-        self._world, self._device, self._buffers, self._ops = world, device, buffers, ops
-        self._schedule = buffers.schedule
-        self._slots = ring_slots(self._schedule, world.rank)
-        self._transfers = self._connect()
-        self._fused = self._bind_actions(fuse=True)
+    def __init__(self, rank: int, device: Device, schedule: Schedule, ops: Mapping[Task, list[Op]], link: Link) -> None:
+        self._rank, self._device, self._schedule, self._ops, self._link = rank, device, schedule, ops, link
+        self._slots = ring_slots(schedule, rank)
+        if isinstance(link, Mail):
+            whole = [op for action in actions(schedule, rank) for op in self._lowered(action)]
+            self._fused = [Bound(Compute(schedule.tasks[rank]), device.bind(whole, schedule.batch))] * bool(whole)
+        else:
+            self._fused = self._bind(actions(schedule, rank))
         self.seconds = {Compute: 0.0, Start: 0.0, Wait: 0.0}
 
     def run(self, steps: range, events: list[Event] | None = None) -> None:
-        """Runs these steps to their end, leaving nothing in flight. Given `events`, it records each task in them."""
-        bound = self._fused if events is None else self._bind_actions(fuse=False)
-        ticks = range(steps.start, steps.stop + self._slots)
+        """Runs these steps to their end, leaving nothing in flight. Given `events`, it records each action in them."""
+        bound = self._fused if events is None else self._bind(actions(self._schedule, self._rank, fuse=False))
         first, end, seconds = steps.start, steps.stop, self.seconds
-        # A rank with no messages runs all its ticks in one launch.
-        stride = len(ticks) if len(bound) == 1 and events is None else 1
-        began = perf_counter()
+        ticks = range(first, end + self._slots)
+        stride = len(ticks) if len(bound) == 1 and events is None else 1  # with no MPI calls, one launch does it all
+        computed, began = seconds[Compute], perf_counter()
         for tick in ticks[::stride]:
-            for action, kind, lag, call in bound:
-                if kind is Compute:
-                    call(tick, tick + stride, first, end)
-                    if events is not None:
-                        self._device.finish()
-                elif first <= tick - lag < end:
-                    call[(tick - lag) % len(call)]()
-                ended = perf_counter()
-                seconds[kind] += ended - began
+            for action, program, calls in bound:
+                if program:
+                    program(tick, tick + stride, first, end)
+                elif first <= tick - action.lag < end:
+                    calls[(tick - action.lag) % len(calls)]()
                 if events is not None:
-                    events.append(Event(action, tick, began, ended))
+                    self._device.finish()
+                    events.append(Event(action, tick, began, perf_counter()))
+                ended = perf_counter()
+                seconds[type(action)] += ended - began
                 began = ended
+        if isinstance(self._link, Mail):
+            shares, launched = self._device.mail_shares(), (seconds[Compute] - computed) * (events is None)
+            for kind, share in zip((Start, Wait), shares, strict=True):
+                seconds[kind] += share * launched
+                seconds[Compute] -= share * launched
 
     def program(self, tasks: list[Task]) -> Program:
-        return self._device.bind([op for task in tasks for op in self._ops[task]], self._schedule.batch)
+        return self._device.bind(self._lowered(Compute(tasks)), self._schedule.batch)
 
-    def _bind_actions(self, fuse: bool) -> list[tuple[Action, type[Action], int, Any]]:
-        """Each action with its program, or with a call for each slot of the ring."""
-        return [
-            (action, Compute, 0, self.program(action.tasks))
-            if isinstance(action, Compute)
-            else (action, type(action), action.lag, [self._message_call(action, slot) for slot in range(self._slots)])
-            for action in actions(self._schedule, self._world.rank, fuse)
-        ]
+    def _lowered(self, action: Action) -> list[Op]:
+        if isinstance(action, Compute):
+            return [op for task in action.tasks for op in self._ops[task]]
+        return [*self._link.ops(action)] if isinstance(self._link, Mail) else []
 
-    def _message_call(self, action: Start | Wait, slot: int) -> Callable[[], object]:
-        batch = self._world.batch([self._transfers[value][slot] for value in action.values])
-        starts, sends = isinstance(action, Start), self._schedule.maker(action.values[0]) == self._world.rank
-        if self._device.shares_memory or starts != sends:
-            return batch.start if starts else batch.wait
-        spans = [self._buffers.place_of(value).span(slot) for value in action.values]
-
-        def copy_and_send() -> None:
-            for span in spans:
-                self._device.pull(span)
-            batch.start()
-
-        def receive_and_copy() -> None:
-            batch.wait()
-            for span in spans:
-                self._device.push(span)
-
-        return copy_and_send if sends else receive_and_copy
-
-    def _connect(self) -> dict[Value, list[object]]:
-        """A transfer for each value and slot. Every rank numbers a sender's values alike, to get the tags."""
-        transfers, made = {}, Counter[int]()
-        for value, readers in self._schedule.readers.items():
-            source = self._schedule.maker(value)
-            made[source] += 1
-            if self._world.rank == source or self._world.rank in readers:
-                place = self._buffers.place_of(value)
-                routes = (Route(self._device.host[place.span(slot)], source, readers, made[source]) for slot in range(self._slots))
-                transfers[value] = list(map(self._world.connect, routes))
-        return transfers
+    def _bind(self, todo: list[Action]) -> list[Bound]:
+        bound = []
+        for action in todo:
+            if ops := self._lowered(action):
+                bound.append(Bound(action, self._device.bind(ops, self._schedule.batch)))
+            elif not isinstance(action, Compute) and not isinstance(self._link, Mail):
+                bound.append(Bound(action, None, self._link.calls(action)))
+        return bound

@@ -12,6 +12,7 @@ from dfa import machine
 from dfa.devices.base import Array, Device
 from dfa.devices.memory import Arena, View, ceil_div, even_parts, round_up, row_stride
 from dfa.engine.buffers import Buffers
+from dfa.engine.links import Link, Messages, open_mail
 from dfa.engine.lowering import Lowering
 from dfa.engine.parameters import reserve
 from dfa.engine.runner import Runner
@@ -51,13 +52,13 @@ class Sweep:
         self._ops = {task: list(lowering.ops(task)) for task in job.schedule.tasks[worker.world.rank]}
         self._samples = 0
 
-    def bind(self, scaling: Array) -> None:
+    def bind(self, scaling: Array, link: Link) -> None:
         device = self._worker.device
         if self.buffers.has("scaling"):
             device.write(self.buffers.scaling(), scaling)
         if self.buffers.has("ones"):
             device.write(self.buffers.ones(), 1.0)
-        self.runner = Runner(self._worker.world, device, self.buffers, self._ops)
+        self.runner = Runner(self._worker.world.rank, device, self.schedule, self._ops, link)
 
     def begin(self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32]) -> range:
         """Starts a pass over the samples listed in `order`. Returns its steps."""
@@ -86,7 +87,7 @@ class Sweep:
 
 
 class Worker:
-    def __init__(self, world: World, device: Device, jobs: Sequence[Job], scaling: Array) -> None:
+    def __init__(self, world: World, device: Device, jobs: Sequence[Job], scaling: Array, transport: str = "auto") -> None:
         """All jobs share the first one's network and placement, and its weights."""
         self.world, self.device = world, device
         first = jobs[0].schedule
@@ -96,8 +97,12 @@ class Worker:
         self.tensor_names = ["weight", "bias"] + ["feedback"] * (first.rule == "dfa")
         world.attempt(lambda: self._check_memory(jobs), world.neighbours[:1])
         world.attempt(lambda: self._allocate(jobs))
-        for sweep in self.sweeps:
-            sweep.bind(scaling)
+        buffers = [sweep.buffers for sweep in self.sweeps]
+        mail = open_mail(world, device, buffers) if transport == "auto" else None
+        self.uses_mail = mail is not None
+        links: Sequence[Link] = mail or [Messages(world, device, each) for each in buffers]
+        for sweep, link in zip(self.sweeps, links, strict=True):
+            sweep.bind(scaling, link)
 
     def draw(self, name: str, source: Source) -> None:
         """Fills tensors from a source that every rank can consult."""

@@ -12,6 +12,8 @@ class Compute(NamedTuple):
     """Tasks with no message between them: one launch on a CPU."""
 
     tasks: list[Task]
+    lag: int = 0
+    """Unused: each task has its own."""
 
 
 class Start(NamedTuple):
@@ -45,18 +47,19 @@ def actions(schedule: Schedule, rank: int, fuse: bool = True) -> list[Action]:
     """
     tasks = schedule.tasks[rank]
     sent = [value for task in tasks for value in schedule.makes(task) if value in schedule.readers]
-    awaited = dict.fromkeys(value for task in tasks for value in schedule.needs(task) if schedule.maker(value) != rank)
+    awaited: dict[Value, int] = {}  # the least lag at which each is needed; tasks that trail further find it here
+    for task in tasks:
+        awaited |= {v: min(task.lag, awaited.get(v, task.lag)) for v in schedule.needs(task) if schedule.maker(v) != rank}
     result: list[Action] = []
     if sent:
         result.append(Wait(sent, ring_slots(schedule, rank)))
     if awaited:
         result.append(Start(list(awaited)))
-    arrived: dict[Value, int] = {}  # the least lag at which each value is known to be here
     for task in tasks:
-        missing = [v for v in schedule.needs(task) if v in awaited and arrived.get(v, task.lag + 1) > task.lag]
-        if missing:
+        if missing := [value for value in schedule.needs(task) if awaited.get(value) == task.lag]:
             result.append(Wait(missing, task.lag))
-            arrived.update(dict.fromkeys(missing, task.lag))
+            for value in missing:
+                del awaited[value]
         if fuse and result and isinstance(result[-1], Compute):
             result[-1].tasks.append(task)
         else:

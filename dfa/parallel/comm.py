@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import mmap
 import os
 import shutil
 import time
@@ -105,18 +107,16 @@ class MpiWorld(World):
         sharers = hosts.get(self.nodes[self.rank], [])
         shares = self.rank in sharers and len(sharers) > 1
         size = int(np.prod(layout[0])) * np.dtype(layout[1]).itemsize
-        self.attempt(partial(_check_shared_room, size if shares else 0))
+        self.attempt(partial(_require_shared_room, size if shares else 0))
         comm = self._node.Split(0 if shares else MPI.UNDEFINED)
         if not shares:
             return own
-        assert isinstance(comm, MPI.Intracomm)
-        window = MPI.Win.Allocate_shared(0 if own is None else size, 1, comm=comm)
-        shared: Array = np.ndarray(*layout, buffer=window.Shared_query(0)[0])
-        window.Fence()
-        if own is not None:
-            shared[:] = own
-        window.Fence()
-        return shared
+        return _window(comm, size, None if own is None else own.reshape(-1).view(np.uint8)).view(layout[1]).reshape(layout[0])
+
+    def shared_zeros(self, size: int) -> Array | None:
+        if len(self.neighbours) < self.size or not self._comm.bcast(size < _shared_room()):
+            return None
+        return _window(self._node, size, 0)
 
     def connect(self, route: Route) -> object:
         if len(route.destinations) > DIRECT_READERS:
@@ -158,10 +158,27 @@ def _chunks(array: Array) -> list[Array]:
     return [raw[start : start + _CHUNK] for start in range(0, len(raw), _CHUNK)]
 
 
-def _check_shared_room(size: int) -> None:
-    """Touching a shared window that /dev/shm cannot back kills the process with SIGBUS."""
-    if size and os.path.isdir("/dev/shm") and (free := shutil.disk_usage("/dev/shm").free) < size:
+def _window(comm: MPI.Comm, size: int, fill: Array | int | None) -> Array:
+    """Page-aligned shared bytes, which the communicator's first rank fills."""
+    assert isinstance(comm, MPI.Intracomm)
+    window = MPI.Win.Allocate_shared(size + mmap.PAGESIZE if comm.rank == 0 else 0, 1, comm=comm)
+    memory = window.Shared_query(0)[0]
+    shared = np.frombuffer(memory, np.uint8, size, -memory.address % mmap.PAGESIZE)
+    window.Fence()
+    if comm.rank == 0:
+        shared[:] = fill
+    window.Fence()
+    return shared
+
+
+def _shared_room() -> float:
+    """Touching a window that /dev/shm cannot back kills the process with SIGBUS."""
+    return shutil.disk_usage("/dev/shm").free - (1 << 20) if os.path.isdir("/dev/shm") else math.inf
+
+
+def _require_shared_room(size: int) -> None:
+    if size and size > _shared_room():
         raise DfaError(
-            f"the ranks on a host share {size >> 20} MiB of data through /dev/shm, which has {free >> 20} MiB free. "
+            f"the ranks on a host share {size >> 20} MiB of data through /dev/shm, which has less free. "
             "In Docker, raise --shm-size"
         )

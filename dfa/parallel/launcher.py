@@ -1,6 +1,10 @@
-"""What the launcher says about this job, read from the environment before any library loads."""
+"""The MPI launcher: what it says about this job, read before any library loads, and how to call it."""
 
 import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
 
 _SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _RANKS = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID")
@@ -27,3 +31,14 @@ def prepare_libraries() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the NumPy device raises it to its own share
     if os.environ.get("MPI_LOCALNRANKS") == str(launched_ranks()):
         os.environ.setdefault("UCX_TLS", "self,sm")
+
+
+def launch(ranks: int, template: str | None = None) -> list[str]:
+    """The words that start a job. `template` is a command line with {ranks} in it."""
+    if template:
+        return [word.replace("{ranks}", str(ranks)) for word in shlex.split(template)]
+    # Open MPI refuses more ranks than cores, and pins each rank to one, unless told otherwise.
+    os.environ.setdefault("OMPI_MCA_rmaps_base_oversubscribe", "1")
+    os.environ.setdefault("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe")
+    mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec") or "mpiexec"
+    return [mpiexec, "-n", str(ranks)]

@@ -1,10 +1,32 @@
 """The paper's model of the speed-up: forward passes take turns, and updates run at once."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from dfa.parallel.schedule import Task
+from dfa.network import Network, Slice
+from dfa.parallel.placement import Placement
+
+
+class Cost(NamedTuple):
+    """Seconds that a step spends on one layer, or on one slice."""
+
+    forward: float
+    backward: float
+    update: float
+
+
+class Costs(NamedTuple):
+    network: Network
+    layers: Sequence[Cost]
+    score: float
+
+    def of(self, piece: Slice) -> Cost:
+        share = piece.width / self.network.layers[piece.layer].width
+        return Cost(*(seconds * share for seconds in self.layers[piece.layer]))
+
+    def totals(self) -> list[float]:
+        """Each layer's whole cost. The helper's work counts with the last."""
+        return [sum(cost) + self.score * (index == self.network.last) for index, cost in enumerate(self.layers)]
 
 
 class Prediction(NamedTuple):
@@ -18,17 +40,8 @@ class Prediction(NamedTuple):
         return self.single / self.parallel
 
 
-def is_forward(task: Task) -> bool:
-    return task.kind in ("forward", "score")
-
-
-def paper_model(ranks: Sequence[Mapping[Task, float]]) -> Prediction:
-    """From each rank's uncontended task times. Backprop's backward passes take turns too."""
-    serial: dict[tuple[str, int], dict[int, float]] = defaultdict(lambda: defaultdict(float))
-    for rank, times in enumerate(ranks):
-        for task, seconds in times.items():
-            if task.kind != "update":
-                serial[task.kind, task.piece.layer if task.piece else -1][rank] += seconds
-    updates = max(sum(seconds for task, seconds in times.items() if task.kind == "update") for times in ranks)
-    single = sum(sum(times.values()) for times in ranks)
-    return Prediction(single, sum(max(slices.values()) for slices in serial.values()) + updates)
+def paper_model(costs: Costs, placement: Placement) -> Prediction:
+    """T_parallel = Σ forward + the slowest rank's updates. Backprop's backward passes take turns too."""
+    serial = sum(max(cost.forward + cost.backward for cost in map(costs.of, pieces)) for pieces in placement.layers)
+    updates = max(sum(costs.of(piece).update for piece in pieces) for pieces in placement.owned)
+    return Prediction(sum(costs.totals()), serial + costs.score + updates)

@@ -80,6 +80,13 @@ class Schedule:
         below = self.placement.layers[piece.layer - 1] if task.kind == "backward" and piece.layer else []
         return [Value("back", micro, piece, target) for micro in task.micros for target in below]
 
+    def widths(self, value: Value) -> tuple[int, int]:
+        """A value's columns, and those of the widest value stored beside it."""
+        if value.source and not value.target:
+            return value.source.width, max(piece.width for piece in self.placement.layers[value.source.layer])
+        width = value.target.width if value.target else self.network.outputs
+        return width, width
+
     def maker(self, value: Value) -> int:
         return self.placement.owner[value.source] if value.source else self.placement.helper
 

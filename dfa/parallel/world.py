@@ -43,6 +43,7 @@ class World:
         self.neighbours = [rank for rank, name in enumerate(self.nodes) if name == self.nodes[self.rank]]
         """The ranks on this host."""
         self.node_cores = int(min(len(frozenset().union(*(nodes[r][1] for r in self.neighbours))), machine.core_quota()))
+        self.crowded = len(self.neighbours) > self.node_cores
         self.own_cores = max(1, min(len(own), self.node_cores // len(self.neighbours)))
 
     def _node_name(self) -> str:
@@ -88,6 +89,10 @@ class World:
     def spread(self, array: Array | None, ranks: Sequence[int]) -> Array | None:
         """Gives rank 0's array to `ranks`, as one read-only copy for each host."""
         return array
+
+    def shared_zeros(self, size: int) -> Array | None:
+        """Bytes that all ranks can read and write, if they are on one host and it has the room."""
+        return None
 
     def connect(self, route: Route) -> object:
         """A transfer that can be repeated."""

@@ -44,7 +44,9 @@ class Console:
             self.say(f"device   {device}")
         for rank in range(world.size):
             self.say(f"rank {rank:<3} {worker.placement.describe(rank)}")
-        if len(world.neighbours) > world.node_cores:
+        if world.size > 1:
+            self.say(f"link     {'an MPI shared-memory window' if worker.uses_mail else 'MPI messages'}")
+        if world.crowded:
             self.say(
                 f"note     {len(world.neighbours)} ranks share {_count(world.node_cores, 'core')}. They take turns, so expect "
                 "this to be slower than one process. The result is the same."
@@ -78,7 +80,7 @@ class Console:
         if summary["ranks"] > summary["cores"] * summary["hosts"]:
             self.say(
                 f"sharing cores made a step {step / model['single_step']:.1f} times as long as the "
-                f"{model['single_step'] * 1e6:,.0f} µs that its arithmetic takes one rank. Run without mpiexec for speed"
+                f"{model['single_step'] * 1e6:,.0f} µs that one process needs. Run without mpiexec for speed"
             )
         if summary["best_epoch"]:
             self.say(f"best validation accuracy {summary['best_val_accuracy']:.2%}, at epoch {summary['best_epoch']}")

@@ -9,9 +9,11 @@ from dfa.data.dataset import Dataset, prepare
 from dfa.data.samples import Splits
 from dfa.data.sources import read_source
 from dfa.devices.choose import open_device
+from dfa.engine.costs import measure_costs
 from dfa.engine.worker import Job, Sweep, Worker
 from dfa.formulas.traced import Formulas
 from dfa.network import Network
+from dfa.parallel.paper_model import Costs
 from dfa.parallel.placement import place
 from dfa.parallel.schedule import Schedule
 from dfa.parallel.world import World
@@ -28,6 +30,7 @@ class Run:
     settings: Settings
     data: Dataset
     description: Description
+    costs: Costs
     worker: Worker
     training: Sweep
     evaluation: Sweep
@@ -46,13 +49,16 @@ class Run:
         batch = batch_rows(settings, rows)
         formulas = Formulas(description.loss, settings.optimizer)
         device = open_device(world, settings, formulas, network.step_work(batch, trains=True), console.say)
-        placement = place(network, world.size)
+        costs = world.from_root(lambda: measure_costs(device, network, batch, settings.rule))
+        # Timings vary, so they decide the placement only where it cannot change the result.
+        exact = settings.rule != "backprop" and all(world.gather_all(device.exact_slices))
+        placement = place(network, world.size, costs.totals() if exact else None)
         schedule = Schedule(network, placement, batch, settings.rule, settings.micro_batches, settings.delay)
         jobs = [
             Job(schedule, rows, layer_rates(settings, network)),
             Job.forward(network, placement, max(1, outline.validation_rows, outline.test.rows), scored=True),
         ]
-        worker = Worker(world, device, jobs, encoding.scaling)
+        worker = Worker(world, device, jobs, encoding.scaling, settings.transport)
         data = (data or outline).spread(world, placement)
         initialise(worker, settings, model)
-        return Run(settings, data, description, worker, *worker.sweeps)
+        return Run(settings, data, description, costs, worker, *worker.sweeps)

@@ -4,31 +4,30 @@ import math
 from typing import Any
 
 from dfa import machine
-from dfa.engine.profile import time_tasks
 from dfa.parallel.actions import Compute, Start, Wait
-from dfa.parallel.paper_model import is_forward, paper_model
-from dfa.parallel.schedule import Task
+from dfa.parallel.paper_model import paper_model
 from dfa.training.loop import Loop, Score
 from dfa.training.run import Run
 
 
 def summarise(run: Run, loop: Loop, test: Score) -> dict[str, Any]:
     world, device, settings = run.worker.world, run.worker.device, run.settings
-    spent = dict(run.training.runner.seconds)
-    times = _uncontended_times(run)
-    # Forward and update work share launches, so the time spent computing is split as the tasks' own times are.
-    forward = sum(seconds for task, seconds in times.items() if is_forward(task)) / (sum(times.values()) or 1)
+    spent, placement = run.training.runner.seconds, run.worker.placement
+    # Forward and update work share launches, so the time spent computing is split as their costs are.
+    costs = [run.costs.of(piece) for piece in placement.owned[world.rank]]
+    backward = sum(cost.backward + cost.update for cost in costs)
+    update = backward and backward / (sum(map(sum, costs)) + run.costs.score * run.worker.is_helper)
     own = {
         "rank": world.rank,
-        "owns": run.worker.placement.describe(world.rank),
-        "forward": spent[Compute] * forward,
-        "update": spent[Compute] * (1 - forward),
+        "owns": placement.describe(world.rank),
+        "forward": spent[Compute] * (1 - update),
+        "update": spent[Compute] * update,
         "communication": spent[Start],
         "waiting": spent[Wait],
         "parameter_bytes": run.worker.parameter_bytes,
     }
-    ranks, task_times = zip(*world.gather_all((own, times)), strict=True)
-    model = paper_model(task_times)
+    ranks = world.gather_all(own)
+    model = paper_model(run.costs, placement)
     best = loop.best or {}
     summary = {
         "rule": settings.rule,
@@ -54,15 +53,3 @@ def summarise(run: Run, loop: Loop, test: Score) -> dict[str, Any]:
     return {name: None if isinstance(value, float) and math.isnan(value) else value for name, value in summary.items()}
 
 
-def _uncontended_times(run: Run) -> dict[Task, float]:
-    """Ranks that share cores are timed in turns, while the others sleep."""
-    world, sweep = run.worker.world, run.training
-    steps = sweep.begin(run.data.train.inputs, run.data.train.targets, run.data.orders(run.settings, 1)[0])
-    at_once = max(1, world.node_cores // run.worker.device.threads)
-    own_turn = world.neighbours.index(world.rank) // at_once
-    times = {}
-    for turn in range(1 + max(world.gather_all(own_turn))):
-        if turn == own_turn:
-            times = time_tasks(sweep, run.worker.device, sweep.schedule.tasks[world.rank], len(steps))
-        world.rest()
-    return times

@@ -1,21 +1,20 @@
 """The OpenCL device for CPUs: one kernel, working in the host's own memory."""
 
+import platform
 import sys
 from collections.abc import Sequence
 
 import numpy as np
 
-from dfa.devices.base import Program
+from dfa.devices.base import Array, Program
 from dfa.devices.memory import Arena, View, round_up
 from dfa.devices.opencl.cpu_plan import CpuShape, Planner
 from dfa.devices.opencl.device import OpenclDevice
 from dfa.devices.opencl.records import pack_launch
 from dfa.devices.opencl.runtime import cl, is_inline, is_pocl
-from dfa.devices.ops import Op
+from dfa.devices.ops import COUNTER_INTS, Op
 from dfa.formulas.traced import Formulas
 
-_LINE_INTS = 32
-_PATIENCE = 20_000  # spins to wait for a team's threads to wake: several milliseconds
 
 
 class CpuDevice(OpenclDevice):
@@ -26,18 +25,22 @@ class CpuDevice(OpenclDevice):
         """How many threads the next launch invites. Fewer can do the same lanes' work."""
         self._shape = CpuShape.of(4 * device.native_vector_width_float, self.dtype.itemsize, self.threads)
         self._inline = is_inline(device)
-        self._team_lines = np.zeros((2 + self.threads) * _LINE_INTS, np.int32)
+        self._team_lines = np.zeros((2 + self.threads) * COUNTER_INTS, np.int32)
         (self._kernel,) = self._build(
-            ["cpu_matmul.cl", "cpu_team.cl", "cpu.cl"],
+            ["cpu_matmul.cl", "cpu_team.cl", "cpu_mail.cl", "cpu.cl"],
             ["run"],
             WIDTH=self._shape.width,
             PANEL=self._shape.panel,
             NATIVE=is_pocl(device),
             LINUX=sys.platform == "linux",
-            PATIENCE=_PATIENCE,
+            LINE_INTS=COUNTER_INTS,
         )
         self._team_buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, self._team_lines.nbytes)
-        self._kernel.set_arg(6, self._team_buffer)
+        self._clock = np.zeros(3, np.int64)  # ticks in all, copying mail, and waiting for it
+        self._clock_buffer = cl.Buffer(self._context, cl.mem_flags.COPY_HOST_PTR, hostbuf=self._clock)
+        for index, buffer in enumerate([self._team_buffer, self._nothing, self._clock_buffer], 7):
+            self._kernel.set_arg(index, buffer)
+        self.does_mail = is_pocl(device) and sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
         self._program(range(0), 1)(0, 0, 0, 0)  # PoCL finishes compiling at the first launch
 
     def panelled(self, arena: Arena, rows: int, columns: int, one_stride: bool = False) -> View:
@@ -47,10 +50,18 @@ class CpuDevice(OpenclDevice):
 
     def allocate(self, arena: Arena) -> None:
         self._planner = Planner(self._shape, self._encoder, arena)
-        self._check_size("this rank's share of the network", arena.size * self.dtype.itemsize)
         super().allocate(arena)
         self._arena = self._wrap(self.host, cl.mem_flags.READ_WRITE)
-        self._arguments_set = False
+
+    def use_mail(self, window: Array) -> None:
+        self._mail = self._wrap(window, cl.mem_flags.READ_WRITE)
+        self._kernel.set_arg(8, self._mail)
+
+    def mail_shares(self) -> tuple[float, float]:
+        before = self._clock.copy()
+        cl.enqueue_copy(self._queue, self._clock, self._clock_buffer)
+        total, copying, waiting = (self._clock - before).tolist()
+        return copying / max(total, 1), waiting / max(total, 1)
 
     def bind(self, ops: Sequence[Op], batch: int) -> Program:
         return self._program(self._keep(self._planner.plan(ops)), batch)
@@ -65,7 +76,7 @@ class CpuDevice(OpenclDevice):
             if self.team > 1:
                 cl.enqueue_copy(queue, self._team_buffer, self._team_lines, is_blocking=False)
             kernel.set_arg(
-                7, pack_launch(first, end, batch, self._samples, self._byte_inputs, first_tick, end_tick, first_step, end_step)
+                6, pack_launch(first, end, batch, self._samples, self._byte_inputs, first_tick, end_tick, first_step, end_step)
             )
             launch(queue, kernel, (self.team,), (1,))
             if not self._inline:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from dfa.devices.memory import LINE, Arena, View, ceil_div, even_parts, round_up, row_stride
 from dfa.devices.opencl.records import Encoder, Kind, Operand, Record
-from dfa.devices.ops import Activate, Combine, Gather, Matmul, Op, Optimize, Scale, Score
+from dfa.devices.ops import Activate, Combine, Exchange, Gather, Matmul, Op, Optimize, Scale, Score
 
 DEPTH_BLOCK = 512
 """Rows of a weight panel that are updated and then used for the next batch while they are in the L2 cache."""
@@ -106,7 +106,11 @@ class Planner:
         return max(1, min(lanes, work // WORTH_SHARING))
 
     def _records(self, group: list[Op]) -> list[Record]:
-        pieces = [piece for op in group for piece in (self._panels(op) if isinstance(op, Matmul) else self._rows(op))]
+        pieces: list[Piece] = []
+        for op in group:
+            if isinstance(op, Exchange):
+                return [self._encoder.encode(op)]
+            pieces += self._panels(op) if isinstance(op, Matmul) else self._rows(op)
         pieces.sort(key=lambda piece: piece.order)
         return [record._replace(lane=piece.order[0]) for piece in pieces for record in piece.records]
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dfa.devices.base import Array, Device
+from dfa.devices.memory import Arena
 from dfa.devices.opencl.records import Encoder, Record
 from dfa.devices.opencl.runtime import build, cl, describe
 from dfa.devices.opencl.source import program_source
@@ -16,6 +17,8 @@ _KEPT_ARRAYS = 4  # the inputs and targets of the training and test sets
 
 
 class OpenclDevice(Device):
+    exact_slices = True
+
     def __init__(self, device: cl.Device, formulas: Formulas, precision: str) -> None:
         super().__init__(formulas, precision)
         self.name = f"opencl {describe(device)}"
@@ -33,6 +36,12 @@ class OpenclDevice(Device):
         self._kernels: list[cl.Kernel] = []
         self._tables: tuple[cl.Buffer, ...] = ()
         self._arguments_set = False
+
+    def allocate(self, arena: Arena) -> None:
+        self._check_size("this rank's share of the network", arena.size * self.dtype.itemsize)
+        super().allocate(arena)
+        self._records, self._tables, self._arguments_set = [], (), False
+        self._encoder.forget()
 
     def feed(self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32]) -> None:
         self._inputs, self._targets = self._resident(inputs), self._resident(targets)

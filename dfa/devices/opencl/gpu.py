@@ -30,11 +30,9 @@ class GpuDevice(OpenclDevice):
         self._line = min(64, device.max_work_group_size)
 
     def allocate(self, arena: Arena) -> None:
-        self._check_size("this rank's share of the network", arena.size * self.dtype.itemsize)
         super().allocate(arena)  # the host's pages stay untouched, but for those that are copied through
         self._arena = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, self.host.nbytes)
         cl.enqueue_fill_buffer(self._queue, self._arena, self.dtype.type(0), 0, self.host.nbytes).wait()
-        self._arguments_set = False
 
     def pull(self, span: slice) -> None:
         cl.enqueue_copy(self._queue, self.host[span], self._arena, src_offset=span.start * self.dtype.itemsize)

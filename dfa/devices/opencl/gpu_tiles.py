@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from time import perf_counter
 from typing import NamedTuple
@@ -67,9 +66,8 @@ class Tuner:
         if min(seconds.values(), default=math.inf) == math.inf:
             raise DfaError("no matmul tile gives right answers on this OpenCL device. Use --device opencl:cpu or numpy")
         tile = min(seconds, key=seconds.__getitem__)
-        with suppress(OSError):  # a read-only home only means tuning again
-            self._folder.mkdir(parents=True, exist_ok=True)
-            path.write_text(str(tile))
+        self._folder.mkdir(parents=True, exist_ok=True)
+        path.write_text(str(tile))
         return tile
 
     def _try(self, tile: Tile, rows: int, columns: int, depth: int, *, transposed: bool) -> float:

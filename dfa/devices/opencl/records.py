@@ -10,9 +10,9 @@ import numpy as np
 
 from dfa.devices.base import Array
 from dfa.devices.memory import Tensor, View
-from dfa.devices.ops import Activate, Combine, Gather, Matmul, Op, Optimize, Scale, Score
+from dfa.devices.ops import Activate, Combine, Exchange, Gather, Matmul, Op, Optimize, Scale, Score
 
-Kind = IntEnum("Kind", "MATMUL GATHER SCORE COMBINE TRANSPOSE MEET")
+Kind = IntEnum("Kind", "MATMUL GATHER SCORE COMBINE TRANSPOSE MEET SEND RECEIVE")
 Finish = IntEnum("Finish", "STORE ACTIVATE ACTIVATE_WITH_SLOPE SCALE OPTIMIZE COPY ADD MULTIPLY")
 
 
@@ -83,6 +83,9 @@ class Encoder:
 
     def __init__(self, activations: list[str]) -> None:
         self._activations = activations
+        self.forget()
+
+    def forget(self) -> None:
         self._tables: list[Array] = [np.zeros(1, np.int32)]
         self._length = 1
         self._starts: dict[Tensor, int] = {}
@@ -100,6 +103,18 @@ class Encoder:
                 return _over(error, Kind.SCORE, op.lag)._replace(a=Operand.of(outputs), side=Operand.of(scores))
             case Combine(out, source, how):
                 return _over(out, Kind.COMBINE, op.lag)._replace(a=Operand.of(source), finish=Finish[how.upper()])
+            case Exchange(place, ring, reader, crowded):
+                return Record(
+                    Kind.SEND if reader is None else Kind.RECEIVE,
+                    op.lag,
+                    rows=ring.readers,
+                    columns=ring.size,
+                    depth=crowded,
+                    first_row=0 if reader is None else 1 + reader,
+                    out=Operand.of(place),
+                    start=Operand(ring.counters),
+                    side=Operand(ring.messages, 0, ring.slots, ring.size),
+                )
 
     def _matmul(self, op: Matmul) -> Record:
         out, start, side, activation, spacing = Operand.of(op.out), Operand(), None, 0, 0

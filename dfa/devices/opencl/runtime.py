@@ -1,13 +1,18 @@
 """Finds OpenCL devices and builds programs on them."""
 
+import fcntl
 import os
+import platform
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 # PoCL's cache is enough, and pyopencl's own takes file locks that hang on NFS. It reads this on import.
 os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
 
 import pyopencl as cl
 
+from dfa import machine
 from dfa.errors import DfaError
 
 
@@ -15,16 +20,16 @@ def find_devices() -> list[cl.Device]:
     """Every OpenCL device of every runtime. PoCL reads its settings here, once a process."""
     os.environ.setdefault("POCL_DEVICES", "pthread basic")
     os.environ.setdefault("POCL_SIGFPE_HANDLER", "0")
+    # A cache for each host: hosts that share a home folder would corrupt a common one.
+    os.environ.setdefault("POCL_CACHE_DIR", str(machine.cache_folder() / f"pocl-{platform.node()}"))
     try:
         platforms = cl.get_platforms()
     except cl.Error:
         return []
     devices = []
-    for platform in platforms:
-        try:
-            devices += platform.get_devices()
-        except cl.Error:
-            continue
+    for runtime in platforms:
+        with suppress(cl.Error):  # a driver with no hardware
+            devices += runtime.get_devices()
     return devices
 
 
@@ -44,6 +49,15 @@ def is_inline(device: cl.Device) -> bool:
 def describe(device: cl.Device) -> str:
     runtime = "PoCL" if is_pocl(device) else device.platform.name
     return f"{device.name.strip()} ({runtime} {device.driver_version})"
+
+
+@contextmanager
+def sole_compiler() -> Iterator[None]:
+    """Jobs that start together take turns, because PoCL's cache breaks when two write the same entry."""
+    with (machine.cache_folder() / f"compiling-{platform.node()}").open("w") as lock:
+        with suppress(OSError):  # a file system without locks
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def build(context: cl.Context, source: str) -> cl.Program:

@@ -1,0 +1,76 @@
+"""Measures what each layer costs on a device, alone and with no messages."""
+
+import math
+from time import perf_counter
+
+import numpy as np
+
+from dfa.devices.base import Device, Program
+from dfa.engine.worker import Job, Worker
+from dfa.network import Layer, Network
+from dfa.parallel.paper_model import Cost, Costs
+from dfa.parallel.placement import estimated_costs, place
+from dfa.parallel.schedule import Schedule, Task
+from dfa.parallel.world import World
+
+_SHORTEST = 2e-4  # seconds: a quicker task is repeated within one launch
+_MOST_REPEATS = 32
+
+
+def measure_costs(device: Device, network: Network, batch: int, rule: str) -> Costs:
+    """Times a stand-in of bounded size, and scales each layer's cost from its nearest likeness there."""
+    hidden = network.layers[:-1][:4]
+    widths, activations = [min(layer.width, 512) for layer in hidden], [str(layer.activation) for layer in hidden]
+    stand_in = Network.dense(min(network.inputs, 1024), widths, min(network.outputs, 512), activations)
+    rows = min(batch, 128)
+    times = time_layers(device, stand_in, rows, rule)
+
+    def scaled(index: int, layer: Layer, work: float) -> Cost:
+        likeness = min(range(len(stand_in.layers)), key=lambda i: (_distance(stand_in.layers[i], layer), abs(i - index)))
+        factor = work / sample_work[likeness] * batch / rows
+        return Cost(*(seconds * factor for seconds in times.layers[likeness]))
+
+    sample_work = estimated_costs(stand_in)
+    layers = list(map(scaled, range(len(network.layers)), network.layers, estimated_costs(network)))
+    return Costs(network, layers, times.score * batch / rows * network.outputs / stand_in.outputs)
+
+
+def _distance(one: Layer, other: Layer) -> float:
+    return abs(math.log(one.inputs / other.inputs)) + abs(math.log(one.width / other.width))
+
+
+def time_layers(device: Device, network: Network, batch: int, rule: str) -> Costs:
+    schedule = Schedule(network, place(network, 1), batch, rule)
+    times = {(task.kind, task.piece and task.piece.layer): seconds for task, seconds in time_tasks(device, schedule).items()}
+    kinds = "forward", "backward", "update"
+    layers = [Cost(*(times.get((kind, index), 0.0) for kind in kinds)) for index in range(len(network.layers))]
+    return Costs(network, layers, times["score", None])
+
+
+def time_tasks(device: Device, schedule: Schedule, budget: float = 0.02) -> dict[Task, float]:
+    """The best seconds for each task of one rank. Tasks take turns, so each finds the caches as it does in training."""
+    network, samples = schedule.network, schedule.batch * _MOST_REPEATS
+    job = Job(schedule, samples, [0.0] * len(network.layers))
+    (sweep,) = Worker(World(), device, [job], np.ones((2, network.inputs))).sweeps
+    order = np.arange(samples, dtype=np.int32) % schedule.batch
+    sweep.begin(np.ones((schedule.batch, network.inputs), np.uint8), np.zeros((schedule.batch, network.outputs), device.dtype), order)
+    sweep.set_rates(0, np.ones(_MOST_REPEATS))
+
+    def clock(program: Program, lag: int, repeats: int) -> float:
+        began = perf_counter()
+        program(lag, lag + repeats, 0, repeats)
+        device.finish()
+        return perf_counter() - began
+
+    programs = {task: sweep.runner.program([task]) for task in schedule.tasks[0]}
+    launch = min(clock(program, 0, 0) for program in [*programs.values()][:1] * 4)
+    best = {task: max(1e-7, clock(program, task.lag, 1) - launch) for task, program in programs.items()}
+    deadline = perf_counter() + budget
+    for turn in range(max(4, int(budget * 200))):
+        for task, program in programs.items():
+            repeats = max(1, min(_MOST_REPEATS, int(_SHORTEST / best[task])))
+            seconds = max(1e-7, (clock(program, task.lag, repeats) - launch) / repeats)
+            best[task] = min(best[task], seconds) if turn else seconds
+        if turn and perf_counter() > deadline:
+            break
+    return best

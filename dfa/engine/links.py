@@ -1,0 +1,110 @@
+"""The two ways for values to cross between ranks: MPI messages, and mail that kernels exchange in shared memory."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from dfa.devices.base import Device
+from dfa.devices.memory import LINE, round_up, row_stride
+from dfa.devices.ops import COUNTER_INTS, Exchange, Ring
+from dfa.engine.buffers import Buffers
+from dfa.parallel.actions import Start, Wait, ring_slots
+from dfa.parallel.schedule import Schedule, Value
+from dfa.parallel.world import Route, World
+
+
+class Messages:
+    """Persistent MPI requests, started and awaited from Python between launches."""
+
+    def __init__(self, world: World, device: Device, buffers: Buffers) -> None:
+        self._world, self._device, self._buffers = world, device, buffers
+        schedule = buffers.schedule
+        self._slots = range(ring_slots(schedule, world.rank))
+        self._transfers: dict[Value, list[object]] = {}
+        made = Counter[int]()  # every rank numbers a sender's values alike, which gives the tags
+        for value, readers in schedule.readers.items():
+            source = schedule.maker(value)
+            made[source] += 1
+            if world.rank == source or world.rank in readers:
+                spans = map(buffers.place_of(value).span, self._slots)
+                self._transfers[value] = [world.connect(Route(device.host[s], source, readers, made[source])) for s in spans]
+
+    def calls(self, action: Start | Wait) -> list[Callable[[], object]]:
+        """What does this action, for each slot of the rank's ring."""
+        return [self._call(action, slot) for slot in self._slots]
+
+    def _call(self, action: Start | Wait, slot: int) -> Callable[[], object]:
+        batch = self._world.batch([self._transfers[value][slot] for value in action.values])
+        starts, sends = isinstance(action, Start), self._buffers.schedule.maker(action.values[0]) == self._world.rank
+        if self._device.shares_memory or starts != sends:
+            return batch.start if starts else batch.wait
+        spans = [self._buffers.place_of(value).span(slot) for value in action.values]
+
+        def copy_and_send() -> None:
+            for span in spans:
+                self._device.pull(span)
+            batch.start()
+
+        def receive_and_copy() -> None:
+            batch.wait()
+            for span in spans:
+                self._device.push(span)
+
+        return copy_and_send if sends else receive_and_copy
+
+
+class Mail:
+    """A ring for each value. Its operations join the rank's others, so one launch runs many steps."""
+
+    def __init__(self, world: World, buffers: Buffers, itemsize: int, offset: int) -> None:
+        """Rings are laid out from `offset` to `end`, in 32-bit words, and alike on every rank."""
+        self._world, self._buffers = world, buffers
+        schedule = buffers.schedule
+        self._rings: dict[Value, Ring] = {}
+        slots = 1 << (schedule.delay + 1).bit_length()  # an error waits here for its slowest reader
+        for value, readers in schedule.readers.items():
+            size = _numbers(schedule, value)
+            messages = offset + (1 + len(readers)) * COUNTER_INTS
+            self._rings[value] = Ring(offset, messages, size, slots, len(readers))
+            offset = round_up(messages + slots * size * itemsize // 4, COUNTER_INTS)
+        self.end = offset
+
+    def ops(self, action: Start | Wait) -> list[Exchange]:
+        """Mail is copied as it is sent and as it is awaited, so there is nothing to post or to reclaim."""
+        schedule, rank = self._buffers.schedule, self._world.rank
+        sends = schedule.maker(action.values[0]) == rank
+        return [
+            Exchange(
+                self._buffers.place_of(value),
+                self._rings[value],
+                None if sends else schedule.readers[value].index(rank),
+                self._world.crowded,
+                action.lag,
+            )
+            for value in action.values
+            if isinstance(action, Start) == sends
+        ]
+
+
+Link = Messages | Mail
+
+
+def open_mail(world: World, device: Device, sweeps: Sequence[Buffers]) -> list[Mail] | None:
+    """Mail for each sweep, if all ranks can use it. A rank that waits in a kernel could not serve MPI messages too."""
+    if world.size == 1 or not all(world.gather_all(device.does_mail)):
+        return None
+    mail: list[Mail] = []
+    for buffers in sweeps:
+        mail.append(Mail(world, buffers, device.dtype.itemsize, mail[-1].end if mail else COUNTER_INTS))
+    window = world.shared_zeros(4 * mail[-1].end)
+    if window is None:
+        return None
+    device.use_mail(window)
+    return mail
+
+
+def _numbers(schedule: Schedule, value: Value) -> int:
+    """The length of a value's stretch of the arena, which every rank lays out alike."""
+    width, widest = schedule.widths(value)
+    return (len(schedule.micro_rows[value.micro]) - 1) * row_stride(widest) + round_up(width, LINE)

@@ -1,0 +1,27 @@
+"""Predicts with a saved model, alone or under mpiexec. Prints the score when the data has targets."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from dfa.command import Parser, run_command
+
+if TYPE_CHECKING:
+    from dfa.parallel.world import World
+
+
+def main(world: World) -> None:
+    from dfa.config.sources import add_flags
+    from dfa.prediction import DEVICE_SETTINGS, predict_file
+
+    parser = Parser("predict", __doc__)
+    parser.add_argument("model", metavar="MODEL", help="a run folder or a model file")
+    parser.add_argument("--data", required=True, metavar="NAME|PATH", help="anything that dfa.train reads")
+    parser.add_argument("--split", choices=["test", "train"], help="which part of the data (default: test, if it has one)")
+    parser.add_argument("--out", metavar="FILE.csv", help="one row an input, in order")
+    add_flags(parser, DEVICE_SETTINGS)
+    predict_file(world, parser.parse_args())
+
+
+if __name__ == "__main__":
+    run_command(main)
