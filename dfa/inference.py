@@ -9,18 +9,18 @@ from dfa.data.dataset import Arrays
 from dfa.devices.base import Array
 from dfa.devices.choose import open_device
 from dfa.devices.memory import ceil_div, even_parts
-from dfa.engine.worker import Job, Worker
+from dfa.engine.worker import Job, Source, Worker
 from dfa.formulas.traced import Formulas
 from dfa.parallel.placement import place
 from dfa.parallel.world import World
-from dfa.runs.model_file import Description, ModelFile
+from dfa.runs.model_file import Description
 
 _OUTPUTS_A_PASS = 1 << 22
 
 
 class Predictor:
-    def __init__(self, world: World, model: ModelFile | None, description: Description, settings: Settings, say: Callable[[str], None]) -> None:
-        """Only rank 0 has the model file. `settings` chooses the device."""
+    def __init__(self, world: World, model: Source | None, description: Description, settings: Settings, say: Callable[[str], None]) -> None:
+        """Only rank 0 has the model. `settings` chooses the device."""
         network = description.network
         self._world, self._placement = world, place(network, world.size)
         self._pass = max(1, _OUTPUTS_A_PASS // network.outputs // 240) * 240

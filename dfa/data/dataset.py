@@ -65,11 +65,13 @@ class Dataset:
         return random.permutation(np.flatnonzero(~held_out)).astype(np.int32), np.flatnonzero(held_out).astype(np.int32)
 
 
-def prepare(splits: Splits, settings: Settings) -> Dataset:
+def prepare(splits: Splits, settings: Settings, labels: Array | None = None) -> Dataset:
+    """`labels` lists the classes, if the training data may lack some."""
     train, test = splits
     if train is None:
         raise DfaError(f"{settings.data} has test data but no training data")
-    labels, classes = np.unique(class_labels(train), return_inverse=True)
+    found, classes = np.unique(class_labels(train), return_inverse=True)
+    labels = found if labels is None else labels
     if not 2 <= len(labels) <= MOST_CLASSES:
         raise DfaError(f"{train.origin}: classifying needs 2 to {MOST_CLASSES:,} classes, and the targets have {len(labels):,}")
     held_out = stratified(classes, settings.validation, settings.seed)

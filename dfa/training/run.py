@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from dfa.config.settings import Settings
 from dfa.data.dataset import Dataset, prepare
-from dfa.data.samples import Splits
 from dfa.data.sources import read_source
 from dfa.devices.choose import open_device
 from dfa.engine.costs import measure_costs
@@ -36,10 +35,10 @@ class Run:
     evaluation: Sweep
 
     @staticmethod
-    def build(world: World, settings: Settings, console: Console, splits: Splits | None = None) -> Run:
-        """`splits` stands in for reading `settings.data`. Only rank 0 uses it."""
+    def build(world: World, settings: Settings, console: Console, given: Dataset | None = None) -> Run:
+        """`given` stands in for reading `settings.data`. Only rank 0 uses it."""
         model = world.attempt(lambda: ModelFile(settings.init) if settings.init else None, [0])
-        data = world.attempt(lambda: prepare(splits or read_source(settings.data), settings), [0])
+        data = world.attempt(lambda: given or prepare(read_source(settings.data), settings), [0])
         outline = world.from_root(lambda: data.without_arrays())
         encoding, rows = outline.encoding, outline.training_rows
         network = Network.dense(encoding.features, settings.layers, encoding.outputs, settings.activation)

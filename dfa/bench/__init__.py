@@ -1,0 +1,1 @@
+"""Measurements: speed-up by ranks, other libraries on the same work, and simulated machines."""

@@ -1,0 +1,77 @@
+"""What a library must do to enter the benchmark."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from dfa.bench.workloads import Workload
+from dfa.devices.base import Array
+from dfa.formulas.rates import SCHEDULES
+from dfa.initial import Draws, aligned_feedback
+from dfa.network import Slice
+
+
+@dataclass(frozen=True)
+class Task:
+    """Every library gets the same samples, first weights, B and learning rates."""
+
+    workload: Workload
+    rule: str
+    images: Array
+    """Bytes, a row a sample. There is a whole number of batches."""
+    labels: Array
+    epochs: int
+    rate: float
+
+    @property
+    def steps(self) -> int:
+        return len(self.labels) // self.workload.batch
+
+    def rates(self, epoch: int) -> Array:
+        steps = epoch * self.steps + np.arange(self.steps)
+        return (self.rate * SCHEDULES["linear"](steps, self.epochs * self.steps)).astype(np.float32)
+
+    @cached_property
+    def mean(self) -> Array:
+        return np.asarray(self.images[:5000].mean(axis=0, dtype=np.float32) / 255)
+
+    def scaled(self, images: Array) -> Array:
+        inputs: Array = np.multiply(images, np.float32(1 / 255), dtype=np.float32)
+        inputs -= self.mean
+        return inputs
+
+    def order(self, epoch: int) -> Array:
+        return np.random.default_rng(epoch).permutation(len(self.labels)).astype(np.int32)
+
+    @property
+    def draws(self) -> Draws:
+        return Draws(self.workload.network, 0, 1.0, 0, 1.0)
+
+    def weights(self) -> list[Array]:
+        """[outputs, inputs] for each layer."""
+        layers = self.workload.network.layers
+        return [self.draws("weight", Slice(index, 0, layer.width)) for index, layer in enumerate(layers)]
+
+    def feedback(self) -> list[Array]:
+        """[width, outputs] for each hidden layer."""
+        matrices = aligned_feedback(self.workload.network, self.draws, 1.0) if self.rule == "dfa" else []
+        return [matrix.astype(np.float32) for matrix in matrices][::-1]
+
+
+class Contestant(ABC):
+    @abstractmethod
+    def __init__(self, task: Task, variant: str) -> None:
+        """`variant` is one of the library's settings. The benchmark tries them all and keeps the best."""
+
+    @abstractmethod
+    def epoch(self, epoch: int) -> Callable[[], object]:
+        """Prepares an epoch, and returns what trains it to the end. Only that is timed as steps."""
+
+    @abstractmethod
+    def predictor(self, images: Array) -> Callable[[], Array]:
+        """Likewise for prediction, which gives the output layer's values as a NumPy array."""

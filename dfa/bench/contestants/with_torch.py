@@ -1,0 +1,101 @@
+"""PyTorch: eager with a fused optimizer, or the whole step under `torch.compile`.
+
+Gradients are written out by hand, which is faster than autograd for both rules.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dfa.bench.contestants.base import Contestant, Task
+from dfa.devices.base import Array
+
+
+class Torch(Contestant):
+    def __init__(self, task: Task, variant: str) -> None:
+        """Variants are `eager` or `compile`, then a thread count."""
+        mode, threads = variant.split()
+        self._task, self._threads, self._compiled = task, int(threads), mode == "compile"
+        torch.set_flush_denormal(True)
+        torch.set_grad_enabled(False)
+        self._weights = [torch.tensor(w) for w in task.weights()]
+        self._biases = [torch.zeros(len(w)) for w in self._weights]
+        self._params = self._weights + self._biases
+        self._feedback = [torch.tensor(matrix) for matrix in task.feedback()]
+        self._inputs, self._labels = torch.from_numpy(task.scaled(task.images)), torch.tensor(task.labels).long()
+        self._adam = task.workload.optimizer == "adam"
+        self._moments = [[torch.zeros_like(p) for p in self._params] for _ in range(2 * self._adam)]
+        self._counts = [torch.zeros(()) for _ in self._params]
+        options = {"cpp.dynamic_threads": True, "cpp_wrapper": True}
+        self._step = torch.compile(self._plain_step, fullgraph=True, dynamic=False, options=options) if self._compiled else self._fused_step
+
+    def _forward(self, x: Tensor) -> list[Tensor]:
+        outputs = [x]
+        for w, b in zip(self._weights, self._biases, strict=True):
+            a = F.linear(outputs[-1], w, b)
+            outputs.append(a if w is self._weights[-1] else a.relu_())
+        return outputs
+
+    def _deltas(self, x: Tensor, y: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        *hs, logits = self._forward(x)
+        deltas = [logits.softmax(1).sub_(y).div_(len(x))]
+        for index in reversed(range(1, len(hs))):
+            signal = F.linear(deltas[-1], self._feedback[index - 1]) if self._feedback else deltas[0] @ self._weights[index]
+            deltas.insert(0, torch.ops.aten.threshold_backward(signal, hs[index], 0))
+        return hs, deltas
+
+    def _gradients(self, x: Tensor, y: Tensor) -> list[Tensor]:
+        hs, deltas = self._deltas(x, y)
+        return [delta.T @ h for delta, h in zip(deltas, hs, strict=True)] + [delta.sum(0) for delta in deltas]
+
+    def _fused_step(self, x: Tensor, y: Tensor, rate: Tensor) -> None:
+        lr = rate.item()
+        if self._adam:
+            torch._foreach_add_(self._counts, 1)
+            torch._fused_adam_(
+                self._params, self._gradients(x, y), *self._moments, [], self._counts,
+                lr=lr, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False,
+            )  # fmt: skip
+            return
+        hs, deltas = self._deltas(x, y)
+        for w, b, delta, h in zip(self._weights, self._biases, deltas, hs, strict=True):
+            w.addmm_(delta.T, h, alpha=-lr)  # the step is fused into the gradient's matmul
+            b.sub_(delta.sum(0), alpha=lr)
+
+    def _plain_step(self, x: Tensor, y: Tensor, rate: Tensor) -> None:
+        steps = self._gradients(x, y)
+        if self._adam:
+            t = self._counts[0].add_(1)
+            correction = (1 - 0.999**t).sqrt()
+            rate = rate * correction / (1 - 0.9**t)
+            steps = [
+                m.lerp_(g, 0.1) / (v.lerp_(g * g, 0.001).sqrt() + 1e-8 * correction)
+                for g, m, v in zip(steps, *self._moments, strict=True)
+            ]
+        for param, step in zip(self._params, steps, strict=True):
+            param.sub_(rate * step)
+
+    def epoch(self, epoch: int) -> Callable[[], object]:
+        task = self._task
+        order = torch.from_numpy(task.order(epoch)).view(task.steps, -1)
+        targets = F.one_hot(self._labels[order], task.workload.sizes[-1]).float()
+        batches = list(zip(self._inputs[order], targets, torch.from_numpy(task.rates(epoch)), strict=True))
+
+        def run() -> None:
+            torch.set_num_threads(self._threads)
+            for batch in batches:
+                self._step(*batch)
+
+        return run
+
+    def predictor(self, images: Array) -> Callable[[], Array]:
+        inputs = torch.from_numpy(self._task.scaled(images))
+
+        def run() -> Array:
+            torch.set_num_threads(self._threads)
+            result: Array = self._forward(inputs)[-1].numpy()
+            return result
+
+        return run

@@ -1,0 +1,68 @@
+"""The work that every library is timed on."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from dfa.network import Network
+
+
+@dataclass(frozen=True)
+class Workload:
+    sizes: tuple[int, ...]
+    batch: int
+    optimizer: str
+    data: str = "random"
+
+    @property
+    def network(self) -> Network:
+        return Network.dense(self.sizes[0], self.sizes[1:-1], self.sizes[-1], ["relu"])
+
+    @property
+    def rate(self) -> float:
+        return 1e-3 if self.optimizer == "adam" else 0.02 if self.data != "random" else 1e-3
+
+    def flop(self, rule: str) -> int:
+        """In the dense matmuls of one step."""
+        weights = [inputs * width for inputs, width in pairwise(self.sizes)]
+        feedback = sum(weights[1:]) if rule == "backprop" else sum(self.sizes[1:-1]) * self.sizes[-1]
+        return 2 * self.batch * (2 * sum(weights) + feedback)
+
+    def moved_bytes(self) -> int:
+        """The least that a step reads and writes: each weight and its state once each way, and B once."""
+        state = self.network.parameters * (3 if self.optimizer == "adam" else 1)
+        return 4 * (2 * state + sum(self.sizes[1:-1]) * self.sizes[-1])
+
+    def __str__(self) -> str:
+        return f"{self.network}, {self.batch}, {self.optimizer}"
+
+
+STANDARD = (
+    Workload((196, 100, 50, 30, 10), 32, "sgd", "mnist14"),
+    Workload((784, 128, 64, 10), 32, "adam", "mnist"),
+    Workload((784, 100, 100, 100, 10), 16, "sgd", "mnist"),
+    Workload((784, 800, 800, 10), 64, "adam", "mnist"),
+    Workload((784, *[240] * 7, 10), 64, "adam", "mnist"),
+    Workload((3072, 1500, 1000, 10), 128, "sgd", "cifar10"),
+)
+
+
+def drawn(count: int = 12, seed: int = 0) -> list[Workload]:
+    """Shapes that nobody chose: 1 to 4 hidden layers, with sizes uniform on a log scale."""
+    random = np.random.default_rng(seed)
+
+    def between(low: int, high: int) -> int:
+        return round(math.exp(random.uniform(math.log(low), math.log(high))))
+
+    return [
+        Workload(
+            (*(between(7, 3000) for _ in range(random.integers(2, 6))), between(2, 1000)),
+            between(1, 1024),
+            str(random.choice(["sgd", "adam"])),
+        )
+        for _ in range(count)
+    ]
