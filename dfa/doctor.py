@@ -52,7 +52,7 @@ def try_device(index: int) -> None:
 
     found, formulas, arena = runtime.find_devices()[index], Formulas("cross-entropy", "adam"), Arena()
     device = gpu.GpuDevice(found, formulas, "float32") if runtime.is_gpu(found) else cpu.CpuDevice(found, formulas, "float32", 1)
-    a, b, out = arena.tensor(5, [7]), device.panelled(arena, 7, 9), arena.tensor(5, [9])
+    a, b, out = arena.tensor(5, [7]), arena.panelled(7, device.panels(7, 9, 5)), arena.tensor(5, [9])
     device.allocate(arena)
     left, right = np.arange(35).reshape(5, 7), np.arange(63).reshape(7, 9)
     device.write(a, left)

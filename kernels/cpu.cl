@@ -1,16 +1,17 @@
 // The CPU's one kernel. It walks a table of operations for many ticks, so a launch can cover
 // everything that a rank does between two MPI calls: on one host, thousands of steps.
 
+// `a` gives the length of a sample, and the first of its columns to take.
 static void gather(const Memory *memory, global const Op *op, int step) {
   const int columns = op->columns, size = memory->byte_inputs ? 1 : sizeof(real);
   global const real *scale = locate(memory, op->side, step), *offset = scale + op->side.stride;
   global real *out = locate(memory, op->out, step);
   const long first = (long)step * memory->batch + op->first_row;
   for (int row = 0; row < op->rows; row++, out += op->out.stride) {
-    const long start = sample_at(memory, first + row) * columns;
+    const long start = sample_at(memory, first + row) * op->a.stride + op->a.offset;
     // Shuffled samples come from main memory: ask early for one that is a few rows on, or in the next step.
     const long later = first + row + 4 + (row + 4 < op->rows ? 0 : memory->batch - op->rows);
-    global const uchar *next = memory->inputs + sample_at(memory, later) * columns * size;
+    global const uchar *next = memory->inputs + (sample_at(memory, later) * op->a.stride + op->a.offset) * size;
     int c = 0;
     for (; c + WIDTH <= columns; c += WIDTH) {
       prefetch_line(next + c * size);
@@ -21,10 +22,6 @@ static void gather(const Memory *memory, global const Op *op, int step) {
     prefetch_line(next + (columns - 1) * size);
     for (; c < columns; c++) out[c] = multiply_add(input_at(memory, start + c), scale[c], offset[c]);
   }
-}
-
-static void score(const Memory *memory, global const Op *op, int step) {
-  for (int row = 0; row < op->rows; row++) score_row(memory, op, step, row);
 }
 
 static void combine(const Memory *memory, global const Op *op, int step) {
@@ -38,26 +35,43 @@ static void combine(const Memory *memory, global const Op *op, int step) {
   }
 }
 
-// Backprop multiplies by transposed weights. This lays them out as a panel first, a square at a time.
-// It may write up to a vector past the last row, and fills spare lanes by repeating the last column.
-static void transpose(const Memory *memory, global const Op *op, int step) {
-  global const real *source = locate(memory, op->a, step);
-  global real *out = locate(memory, op->out, step);
-  const long source_stride = op->a.stride, out_stride = op->out.stride;
-  const int rows = op->rows, columns = op->columns;
+INLINE void turn(vec *square) {
+  vec shuffled[WIDTH];
+  UNROLL for (int round = 1; round < WIDTH; round *= 2) {
+    UNROLL for (int i = 0; i < WIDTH / 2; i++) {
+      shuffled[i] = (vec)(square[2 * i].even, square[2 * i + 1].even);
+      shuffled[i + WIDTH / 2] = (vec)(square[2 * i].odd, square[2 * i + 1].odd);
+    }
+    UNROLL for (int i = 0; i < WIDTH; i++) square[i] = shuffled[i];
+  }
+}
+
+// Fills `rows` x `columns` of `out`, a square at a time. Spare lanes at the end of a row become zero.
+static void transpose(global const real *source, long source_stride, global real *out, long out_stride, int rows,
+                      int columns) {
   for (int c = 0; c < columns; c += WIDTH)
     for (int row = 0; row < rows; row += WIDTH) {
-      vec square[WIDTH], shuffled[WIDTH];
-      UNROLL for (int i = 0; i < WIDTH; i++) square[i] = load(source + min(c + i, columns - 1) * source_stride + row);
-      UNROLL for (int round = 1; round < WIDTH; round *= 2) {
-        UNROLL for (int i = 0; i < WIDTH / 2; i++) {
-          shuffled[i] = (vec)(square[2 * i].even, square[2 * i + 1].even);
-          shuffled[i + WIDTH / 2] = (vec)(square[2 * i].odd, square[2 * i + 1].odd);
-        }
-        UNROLL for (int i = 0; i < WIDTH; i++) square[i] = shuffled[i];
+      vec square[WIDTH];
+      global const real *from = source + c * source_stride + row;
+      UNROLL for (int i = 0; i < WIDTH; i++, from += source_stride) {
+        square[i] = c + i < columns ? load(from) : (vec)0;
+        prefetch_far(from + WIDTH * source_stride);
       }
-      UNROLL for (int i = 0; i < WIDTH; i++) store(out + (row + i) * out_stride + c, square[i]);
+      turn(square);
+      global real *to = out + row * out_stride + c;
+      UNROLL for (int i = 0; i < WIDTH; i++, to += out_stride) if (row + i < rows) store(to, square[i]);
     }
+}
+
+// Samples are turned to lie across a vector's lanes, in the room that `b` gives.
+static void score(const Memory *memory, global const Op *op, int step) {
+  global real *z = locate(memory, op->b, step), *error = z + op->columns * WIDTH;
+  for (int row = 0; row < op->rows; row += WIDTH) {
+    const int count = min((int)op->rows - row, WIDTH);
+    transpose(locate(memory, op->a, step) + row * op->a.stride, op->a.stride, z, WIDTH, op->columns, count);
+    score_samples(memory, op, step, row, z, error);
+    transpose(error, WIDTH, locate(memory, op->out, step) + row * op->out.stride, op->out.stride, count, op->columns);
+  }
 }
 
 kernel void run(MEMORY_PARAMETERS, Launch launch, volatile global int *team_lines, global int *mail,
@@ -78,7 +92,10 @@ kernel void run(MEMORY_PARAMETERS, Launch launch, volatile global int *team_line
           case GATHER: gather(&memory, op, step); break;
           case SCORE: score(&memory, op, step); break;
           case COMBINE: combine(&memory, op, step); break;
-          case TRANSPOSE: transpose(&memory, op, step); break;
+          case TRANSPOSE:
+            transpose(locate(&memory, op->a, step), op->a.stride, locate(&memory, op->out, step), op->out.stride, op->rows,
+                      op->columns);
+            break;
           default: exchange(&memory, op, step, mail, &spent);
         }
       }

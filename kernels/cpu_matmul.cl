@@ -30,11 +30,22 @@ typedef struct {
 #define pin_pointer(p)
 #endif
 
-INLINE void finish_tile(const Product *p, int row, int rows, const int vectors, const vec *sums) {
+INLINE void finish_rows(const Product *p, int row, int rows, const int vectors, const vec *sums, const int how,
+                        const int activation) {
   const long out_stride = p->out_stride, side_stride = p->side_stride;
   global real *out = p->out + row * out_stride, *side = p->side + row * side_stride;
-  _Pragma("nounroll") for (int r = 0; r < rows; r++, out += out_stride, side += side_stride)
-    FOR_VECTORS finish(p->finish, p->activation, *sums++, out + v * WIDTH, side + v * WIDTH);
+  _Pragma("nounroll") for (int r = 0; r < rows; r++, out += out_stride, side += side_stride) FOR_VECTORS {
+    prefetch_far(out + 12 * out_stride + v * WIDTH);
+    finish(how, activation, *sums++, out + v * WIDTH, side + v * WIDTH);
+  }
+}
+
+// The common epilogues get loops of their own, with no branches inside.
+INLINE void finish_tile(const Product *p, int row, int rows, const int vectors, const vec *sums) {
+  if (p->finish == STORE) finish_rows(p, row, rows, vectors, sums, STORE, 0);
+  else if (p->finish == SCALE) finish_rows(p, row, rows, vectors, sums, SCALE, 0);
+  else if (p->activation == 0 && p->finish == ACTIVATE_WITH_SLOPE) finish_rows(p, row, rows, vectors, sums, ACTIVATE_WITH_SLOPE, 0);
+  else finish_rows(p, row, rows, vectors, sums, p->finish == ACTIVATE ? ACTIVATE : ACTIVATE_WITH_SLOPE, p->activation);
 }
 
 // A gradient tile steps a panel of weights straight from its registers. Any other leaves its sums in `spilled`.
@@ -53,6 +64,12 @@ INLINE void tile(Product *p, int row, const int rows, const int vectors, const b
   global const char *next = p->next;
   global const int *depths = p->a_depths + p->depth;
   const long b_stride = p->b_stride, next_stride = p->next_stride, spacing = p->state_spacing;
+#define PREFETCH_NEXT(bytes)                                                                                \
+  UNROLL for (int i = 0; i <= (gradient ? STATES : 0); i++) prefetch_far(next + i * spacing * sizeof(real)); \
+  next += bytes
+  // A narrow tile is limited by its loads, and has no registers to spare.
+  const bool narrow = 2 * vectors <= PANEL;
+  if (narrow && gradient) FOR_ROWS FOR_VECTORS { PREFETCH_NEXT(sizeof(vec)); }
   long k = -p->depth;
   _Pragma("nounroll") do {
     const long at = depths[k];
@@ -65,10 +82,13 @@ INLINE void tile(Product *p, int row, const int rows, const int vectors, const b
         pin_vector(sums[r][v]);
       }
     }
-    UNROLL for (int i = 0; i <= (gradient ? STATES : 0); i++) prefetch_far(next + i * spacing * sizeof(real));
-    next += next_stride;
+    if (!narrow) {
+      PREFETCH_NEXT(next_stride);
+      pin_pointer(next);
+    } else if (gradient) {
+      prefetch_far(a[0] + at + 32);
+    }
     b += b_stride;
-    pin_pointer(next);
     pin_pointer(b);
   } while (++k);
   p->next = next;
@@ -125,6 +145,10 @@ static void matmul(const Memory *memory, global const Op *op, int step) {
   p.activation = op->activation;
   p.next = (global const char *)(memory->arena + op->next_offset);
   p.next_stride = op->next_stride;
+  if (op->next_offset < 0) {  // stay a tile ahead in `a`
+    p.next = (global const char *)(p.a + p.a_rows[min(6, (int)op->rows - 1)] + p.a_depths[0]);
+    p.next_stride = 7 * sizeof(real);
+  }
   if (p.finish == OPTIMIZE)
     for (int i = 0; i < FACTORS; i++) p.factors[i] = p.side[i];
 

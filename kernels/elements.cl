@@ -32,7 +32,7 @@ INLINE global real *locate(const Memory *memory, Operand operand, int step) {
 // The epilogue of the forward and feedback matmuls. `side` is where the layer keeps f'(a).
 INLINE void finish(int how, int activation, vec sum, global real *out, global real *side) {
   if (how == SCALE) {
-    sum *= load(side);
+    sum *= load(out);
   } else if (how != STORE) {
     vec slope;
     activate(activation, sum, &sum, &slope);
@@ -59,68 +59,45 @@ INLINE real input_at(const Memory *memory, long index) {
 
 #define COMBINED(how, out, source) (how == COPY ? (source) : how == ADD ? (out) + (source) : (out) * (source))
 
-#if WIDTH == 1
-#define LANES ((vec)0)
-#define across(join, v) (v)
-#else
-constant real lane_numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-#define LANES VECTOR(vload)(0, lane_numbers)
-#define across2(join, v) join((v).lo, (v).hi)
-#define across4(join, v) across2(join, across2(join, v))
-#define across8(join, v) across4(join, across2(join, v))
-#define across16(join, v) across8(join, across2(join, v))
-#define across(join, v) VECTOR(across)(join, v)
-#endif
-#define plus(a, b) ((a) + (b))
-#define larger(a, b) ((a) < (b) ? (b) : (a))
-#define smaller(a, b) ((b) < (a) ? (b) : (a))
-
-// Runs over a row, a vector at a time. `or_else` replaces the lanes past its end.
-#define FOR_COLUMNS for (int c = 0; c < columns; c += WIDTH)
-#define or_else(value, filler) (LANES + (real)c < (real)columns ? (value) : (vec)(filler))
-
-// One sample's loss, best output and error.
-INLINE void score_row(const Memory *memory, global const Op *op, int step, int row) {
-  global const real *z = locate(memory, op->a, step) + row * op->a.stride;
-  global real *error = locate(memory, op->out, step) + row * op->out.stride;
-  global real *score = locate(memory, op->side, step) + row * op->side.stride;
-  const int columns = op->columns;
+// The loss, best output and error of WIDTH samples, one to a lane. An output's values are `z[c * WIDTH]`.
+INLINE void score_samples(const Memory *memory, global const Op *op, int step, int row, global const real *z,
+                          global real *error) {
+  const int columns = op->columns, count = min((int)op->rows - row, WIDTH);
   const long first = (long)step * memory->batch, position = first + op->first_row + row;
-  const real label = memory->targets[sample_at(memory, position)];
-  const real share = position < memory->samples ? 1 / (real)min((long)memory->batch, memory->samples - first) : 0;
-
-  vec tops = (vec)-INFINITY, bests = (vec)columns;
-  FOR_COLUMNS tops = maximum(or_else(load(z + c), -INFINITY), tops);
-  const real top = across(larger, tops);
-  FOR_COLUMNS bests = load(z + c) == top ? smaller(bests, LANES + (real)c) : bests;
-
-  real total = 1, shift = 0;
-  if (SOFTMAX) {
-    vec totals = (vec)0;
-    FOR_COLUMNS {
-      const vec weight = or_else(exponential(load(z + c) - top), 0);
-      store(error + c, weight);
-      totals += weight;
-    }
-    total = across(plus, totals);
-    shift = log(total);
+  const real mean = 1 / (real)min((long)memory->batch, memory->samples - first);
+  union { vec all; real lane[WIDTH]; } label, share, loss, best;
+  for (int i = 0; i < WIDTH; i++) {
+    label.lane[i] = memory->targets[sample_at(memory, position + i)];
+    share.lane[i] = position + i < memory->samples ? mean : 0;
   }
+
+#define FOR_OUTPUTS for (long c = 0, at = 0; c < columns; c++, at += WIDTH)
+  vec top = load(z), total = (vec)0;
+  best.all = (vec)0;
+  FOR_OUTPUTS {
+    best.all = load(z + at) > top ? (vec)(real)c : best.all;
+    top = maximum(load(z + at), top);
+  }
+  if (SOFTMAX) FOR_OUTPUTS {
+    store(error + at, exponential(load(z + at) - top));
+    total += load(error + at);
+  }
+  const vec shift = SOFTMAX ? log(total) : (vec)0;
 
   // Through a log-softmax, the gradient g becomes g - softmax * sum(g).
-  vec terms = (vec)0, slopes = (vec)0, term, slope;
-#define LOSS_TERM \
-  loss_term(SOFTMAX ? load(z + c) - top - shift : load(z + c), LANES + (real)c == label ? (vec)1 : (vec)0, &term, &slope)
-  FOR_COLUMNS {
+  vec slopes = (vec)0, term, slope;
+  loss.all = (vec)0;
+#define LOSS_TERM loss_term(SOFTMAX ? load(z + at) - top - shift : load(z + at), label.all == (real)c ? (vec)1 : (vec)0, &term, &slope)
+  FOR_OUTPUTS {
     LOSS_TERM;
-    terms += or_else(term, 0);
-    slopes += or_else(slope, 0);
+    loss.all += term;
+    slopes += slope;
   }
-  const real pull = across(plus, slopes) / total;
-  FOR_COLUMNS {
+  const vec pull = slopes / total;
+  FOR_OUTPUTS {
     LOSS_TERM;
-    if (SOFTMAX) slope -= pull * load(error + c);
-    store(error + c, or_else(slope * share, 0));
+    store(error + at, (SOFTMAX ? slope - pull * load(error + at) : slope) * share.all);
   }
-  score[0] = across(plus, terms);
-  score[1] = across(smaller, bests);
+  global real *scores = locate(memory, op->side, step) + row * op->side.stride;
+  for (int i = 0; i < count; i++, scores += op->side.stride) scores[0] = loss.lane[i], scores[1] = best.lane[i];
 }

@@ -20,5 +20,8 @@ kernel void combine(MEMORY_PARAMETERS, Launch launch) {
 
 kernel void score(MEMORY_PARAMETERS, Launch launch) {
   OPEN_LAUNCH;
-  if (get_global_id(0) < op->rows) score_row(&memory, op, step, get_global_id(0));
+  const int row = get_global_id(0);
+  if (row < op->rows)
+    score_samples(&memory, op, step, row, locate(&memory, op->a, step) + row * op->a.stride,
+                  locate(&memory, op->out, step) + row * op->out.stride);
 }

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dfa.devices.memory import LINE, Arena, Block, View, round_up
+from dfa.devices.memory import LINE, Arena, Block, Panel, View, round_up
 from dfa.devices.ops import Op
 from dfa.formulas.traced import Formulas
 
@@ -41,9 +41,13 @@ class Device(ABC):
     def feed(self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32]) -> None:
         """Sets the samples that programs read from now on. A rank passes None for what it never reads."""
 
-    def panelled(self, arena: Arena, rows: int, columns: int, one_stride: bool = False) -> View:
-        """A tensor in the fastest layout for a matmul's `b`. With `one_stride` it can be an `a` as well."""
-        return arena.tensor(rows, [columns], strides=[round_up(columns, LINE)])
+    def panels(self, inputs: int, width: int, batch: int) -> list[Panel]:
+        """The fastest layout for a slice's weights, and for all that has the same columns."""
+        return [Panel(width, round_up(width, LINE))]
+
+    def input_copies(self, inputs: int, width: int, batch: int) -> int:
+        """How many copies of a gathered batch the first layer wants. With 0, its matmuls do the gathering."""
+        return 1
 
     def allocate(self, arena: Arena) -> None:
         """Makes the arena real, filled with zeros. Programs bound to an earlier arena must not run again."""

@@ -10,7 +10,7 @@ from dfa.errors import DfaError
 from dfa.formulas.traced import Formulas
 from dfa.parallel.world import World
 
-WORK_A_THREAD = 250_000
+WORK_A_THREAD = 100_000
 """Multiply-adds between two meetings of the threads that make one more thread pay."""
 WORK_A_GPU_LAUNCH = 20_000_000
 """Multiply-adds that a few CPU cores do in the time that Python takes to launch a layer's GPU kernels."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -39,6 +39,15 @@ class Block(NamedTuple):
     columns: range
     offset: int
     stride: int
+    lane: int = 0
+
+
+class Panel(NamedTuple):
+    """A block of a layer's columns as a device wants it, and the thread that works on it."""
+
+    width: int
+    stride: int
+    lane: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +61,8 @@ class Tensor:
     rows: int
     slots: int
     slot_size: int
+    copies: int = 1
+    """Above 1, each thread keeps a copy of its own, one after another. With 0, it is never stored."""
 
     @property
     def whole(self) -> View:
@@ -86,6 +97,11 @@ class View(NamedTuple):
             self.transposed,
         )
 
+    def overlaps(self, other: View) -> bool:
+        """For views of one tensor."""
+        pairs = (self.rows, other.rows), (self.columns, other.columns)
+        return all(one.start < two.stop and two.start < one.stop for one, two in pairs)
+
     def blocks(self) -> Iterator[Block]:
         """The view's share of each block: its columns within the view, and its first number in slot 0."""
         first = self.columns.start
@@ -93,7 +109,7 @@ class View(NamedTuple):
             start, stop = max(block.columns.start, first), min(block.columns.stop, self.columns.stop)
             if start < stop:
                 offset = block.offset + self.rows.start * block.stride + start - block.columns.start
-                yield Block(range(start - first, stop - first), offset, block.stride)
+                yield Block(range(start - first, stop - first), offset, block.stride, block.lane)
 
     def span(self, slot: int = 0) -> slice:
         """The stretch of the arena that holds this view in one slot."""
@@ -110,17 +126,19 @@ class Arena:
         self.size = 0
         self.tensors: list[Tensor] = []
 
-    def tensor(self, rows: int, widths: Sequence[int], slots: int = 1, strides: Sequence[int] | None = None) -> View:
-        """Blocks share one padded stride unless `strides` gives each its own."""
-        strides = strides or [row_stride(max(widths))] * len(widths)
+    def tensor(self, rows: int, widths: Sequence[int], slots: int = 1) -> View:
+        """Blocks with one padded stride."""
+        return self.panelled(rows, [Panel(width, row_stride(max(widths))) for width in widths], slots)
+
+    def panelled(self, rows: int, panels: Sequence[Panel], slots: int = 1, copies: int = 1) -> View:
         blocks, column, offset = [], 0, self.size
-        for width, stride in zip(widths, strides, strict=True):
-            blocks.append(Block(range(column, column + width), offset, stride))
+        for width, stride, lane in panels:
+            blocks.append(Block(range(column, column + width), offset, stride, lane))
             column += width
             offset += rows * stride
-        tensor = Tensor(tuple(blocks), rows, slots, offset - self.size)
+        tensor = Tensor(tuple(blocks), rows, slots, offset - self.size, copies)
         # The spare line lets a kernel read a whole vector at the end of any row.
-        self.size += round_up(slots * tensor.slot_size, LINE) + LINE
+        self.size += round_up(copies * slots * tensor.slot_size, LINE) + LINE
         self.tensors.append(tensor)
         return tensor.whole
 
@@ -129,3 +147,14 @@ class Arena:
     def overlay(room: View, rows: int, width: int, stride: int) -> View:
         """A tensor laid over room that is already reserved."""
         return Tensor((Block(range(width), room.span().start, stride),), rows, 1, 0).whole
+
+    @staticmethod
+    def copy_of(view: View, lane: int) -> View:
+        """The same view in one thread's copy of its tensor."""
+        return view._replace(tensor=_shifted(view.tensor, lane)) if view.tensor.copies > 1 else view
+
+
+@lru_cache(256)
+def _shifted(tensor: Tensor, copy: int) -> Tensor:
+    shift = copy * tensor.slots * tensor.slot_size
+    return replace(tensor, blocks=tuple(block._replace(offset=block.offset + shift) for block in tensor.blocks))

@@ -69,8 +69,8 @@ class NumpyDevice(Device):
                 out[:], slopes = self.formulas.activations[activation](total)
                 if slope:
                     self._at(slope, step)[:] = slopes
-            case Scale(by):
-                np.multiply(total, self._at(by, step), out=out)
+            case Scale():
+                out *= total
             case Optimize(state, factors):
                 stored = [out, *(self._at(view, step) for view in state)]
                 stepped = self.formulas.optimize(total, *stored, *self._at(factors, step)[0])

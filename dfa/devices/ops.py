@@ -4,6 +4,8 @@ A program is a list of operations, repeated once a tick. At tick t an operation 
 t - lag, and sits out if there is no such step. That alone fills and drains a pipeline.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -20,9 +22,7 @@ class Activate:
 
 @dataclass(frozen=True)
 class Scale:
-    """out = sum ⊙ by"""
-
-    by: View
+    """out = sum ⊙ out"""
 
 
 @dataclass(frozen=True)
@@ -43,15 +43,52 @@ class Matmul:
     start: View | None = None
     finish: Activate | Scale | Optimize | None = None
     lag: int = 0
+    scaling: View | None = None
+    """If given, `a` is not stored. It stands for the step's samples, which the device gathers as it needs them."""
+
+    @property
+    def panelled(self) -> View:
+        """The operand whose blocks say how the columns are shared out."""
+        return self.out if self.a.transposed or self.b.transposed else self.b
+
+    def cut(self, rows: range | None, columns: range | None) -> Matmul:
+        """The matmul that makes one rectangle of the output."""
+        finish = self.finish
+        match finish:
+            case Activate(activation, View() as slope):
+                finish = Activate(activation, slope.cut(rows, columns))
+            case Optimize(state, factors):
+                finish = Optimize(tuple(view.cut(rows, columns) for view in state), factors)
+        start = self.start and self.start.cut(rows if len(self.start.rows) > 1 else None, columns)
+        return Matmul(self.out.cut(rows, columns), self.a.cut(rows), self.b.cut(None, columns), start, finish, self.lag, self.scaling)
+
+    def reads(self) -> list[View]:
+        return [self.a, self.b] + ([self.start] if self.start else [])
+
+    def writes(self) -> list[View]:
+        match self.finish:
+            case Activate(_, View() as slope):
+                return [self.out, slope]
+            case Optimize(state):
+                return [self.out, *state]
+        return [self.out]
 
 
 @dataclass(frozen=True)
 class Gather:
-    """out = the step's samples * scaling[0] + scaling[1]. Rows past the last sample repeat it."""
+    """out = some columns of the step's samples * scaling[0] + scaling[1]. Rows past the last sample repeat it."""
 
     out: View
     scaling: View
     lag: int = 0
+    first_row: int = 0
+    """Where in the batch row 0 of `out`'s tensor lies. The columns are those of `scaling`."""
+
+    def reads(self) -> list[View]:
+        return []
+
+    def writes(self) -> list[View]:
+        return [self.out]
 
 
 @dataclass(frozen=True)
@@ -67,6 +104,12 @@ class Score:
     scores: View
     lag: int = 0
 
+    def reads(self) -> list[View]:
+        return [self.outputs]
+
+    def writes(self) -> list[View]:
+        return [self.error, self.scores]
+
 
 @dataclass(frozen=True)
 class Combine:
@@ -76,6 +119,12 @@ class Combine:
     source: View
     how: Literal["copy", "add", "multiply"]
     lag: int = 0
+
+    def reads(self) -> list[View]:
+        return [self.source]
+
+    def writes(self) -> list[View]:
+        return [self.out]
 
 
 COUNTER_INTS = 32
@@ -104,6 +153,12 @@ class Exchange:
     crowded: bool
     """Whether the ranks outnumber the cores."""
     lag: int = 0
+
+    def reads(self) -> list[View]:
+        return [self.place]
+
+    def writes(self) -> list[View]:
+        return [] if self.reader is None else [self.place]
 
 
 Op = Matmul | Gather | Score | Combine | Exchange

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 
 from dfa.devices.base import Device
-from dfa.devices.memory import Arena, View
+from dfa.devices.memory import Arena, Panel, View, row_stride
 from dfa.network import Slice
 from dfa.parallel.actions import ring_slots
 from dfa.parallel.schedule import Schedule, Value
@@ -24,21 +24,29 @@ class Buffers:
         return name in self._views
 
     def output(self, layer: int) -> View:
-        """A block for each slice, so that each is one message. Layer -1 is the gathered inputs."""
-        schedule = self.schedule
-        widths = [piece.width for piece in schedule.placement.layers[layer]] if layer >= 0 else [schedule.network.inputs]
-        return self._batch(("output", layer), widths, self._ring)
+        """A block for each slice, so that each is one message."""
+        return self._batch(("output", layer), [piece.width for piece in self.schedule.placement.layers[layer]], self._ring)
+
+    def input(self, piece: Slice) -> View:
+        """The output of the layer below, or the gathered samples."""
+        if piece.layer:
+            return self.output(piece.layer - 1)
+        batch, inputs = self.schedule.batch, self.schedule.network.inputs
+        copies = self._device.input_copies(inputs, piece.width, batch)
+        return self._reserved("input", batch, [Panel(inputs, row_stride(inputs))], self._ring, copies)
 
     def error(self) -> View:
         return self._batch("error", [self.schedule.network.outputs], self._ring)
 
-    def slope(self, piece: Slice) -> View:
-        return self._batch(("slope", piece), [piece.width], self.schedule.lag(piece.layer) + 1)
-
     def delta(self, piece: Slice) -> View:
-        if piece.layer == self.schedule.network.last:
+        """δa. In a hidden layer the forward pass leaves f'(a) here, and the feedback multiplies it in place."""
+        schedule = self.schedule
+        if piece.layer == schedule.network.last:
             return self.error().cut(None, piece.neurons)
-        return self._panelled(("delta", piece), self.schedule.batch, piece.width, self.schedule.rule == "backprop")
+        panels = self._panels(piece)
+        if schedule.rule == "backprop":  # there it is also a left-hand matrix, whose blocks must share a stride
+            panels = [panel._replace(stride=max(each.stride for each in panels)) for panel in panels]
+        return self._reserved(("delta", piece), schedule.batch, panels, schedule.lag(piece.layer) + 1)
 
     def passed_back(self, source: Slice, target: Slice) -> View:
         return self._batch(("back", source, target), [target.width], self._ring)
@@ -48,7 +56,7 @@ class Buffers:
         return self._batch("joined", [self.schedule.network.outputs], 1)
 
     def gradient(self, piece: Slice) -> View:
-        return self._panelled(("gradient", piece), self.schedule.network.layers[piece.layer].inputs + 1, piece.width, False)
+        return self._reserved(("gradient", piece), self.schedule.network.layers[piece.layer].inputs + 1, self._panels(piece), 1)
 
     def ones(self) -> View:
         """The input that a bias multiplies."""
@@ -75,17 +83,16 @@ class Buffers:
             return self.output(value.source.layer).cut(rows, value.source.neurons)
         return self.passed_back(value.source, value.target).cut(rows)
 
+    def _panels(self, piece: Slice) -> list[Panel]:
+        return self._device.panels(self.schedule.network.layers[piece.layer].inputs, piece.width, self.schedule.batch)
+
     def _batch(self, key: Hashable, widths: Sequence[int], slots: int) -> View:
-        if key not in self._views:
-            self._views[key] = self._arena.tensor(self.schedule.batch, widths, slots)
-        return self._views[key]
+        return self._reserved(key, self.schedule.batch, [Panel(width, row_stride(max(widths))) for width in widths], slots)
 
     def _table(self, key: Hashable, rows: int, width: int, slots: int) -> View:
-        if key not in self._views:
-            self._views[key] = self._arena.tensor(rows, [width], slots, strides=[width])
-        return self._views[key]
+        return self._reserved(key, rows, [Panel(width, width)], slots)
 
-    def _panelled(self, key: Hashable, rows: int, width: int, one_stride: bool) -> View:
+    def _reserved(self, key: Hashable, rows: int, panels: Sequence[Panel], slots: int, copies: int = 1) -> View:
         if key not in self._views:
-            self._views[key] = self._device.panelled(self._arena, rows, width, one_stride)
+            self._views[key] = self._arena.panelled(rows, panels, slots, copies)
         return self._views[key]

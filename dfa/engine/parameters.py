@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from dfa.devices.base import Device
 from dfa.devices.memory import Arena, View
-from dfa.network import Network, Slice
+from dfa.network import Slice
+from dfa.parallel.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,10 @@ class Parameters:
         return {"weight": self.weight, "bias": self.bias} | ({"feedback": self.feedback} if self.feedback else {})
 
 
-def reserve(device: Device, arena: Arena, network: Network, piece: Slice, rule: str | None) -> Parameters:
-    layer = network.layers[piece.layer]
-    copies = 1 + (device.formulas.states if rule else 0)
-    stacked, *state = (device.panelled(arena, layer.inputs + 1, piece.width) for _ in range(copies))
-    has_feedback = rule == "dfa" and piece.layer < network.last
-    feedback = device.panelled(arena, network.outputs, piece.width) if has_feedback else None
-    return Parameters(stacked, tuple(state), feedback)
+def reserve(device: Device, arena: Arena, schedule: Schedule, piece: Slice) -> Parameters:
+    network, inputs = schedule.network, schedule.network.layers[piece.layer].inputs
+    panels = device.panels(inputs, piece.width, schedule.batch)
+    copies = 1 + (device.formulas.states if schedule.rule else 0)
+    stacked, *state = (arena.panelled(inputs + 1, panels) for _ in range(copies))
+    has_feedback = schedule.rule == "dfa" and piece.layer < network.last
+    return Parameters(stacked, tuple(state), arena.panelled(network.outputs, panels) if has_feedback else None)

@@ -138,9 +138,9 @@ class Worker:
                     yield piece, Slice(layer, part.start, part.stop)
 
     def _allocate(self, jobs: Sequence[Job]) -> None:
-        arena, rule = Arena(), jobs[0].schedule.rule
+        arena = Arena()
         owned = self.placement.owned[self.world.rank]
-        self.parameters = {piece: reserve(self.device, arena, self.network, piece, rule) for piece in owned}
+        self.parameters = {piece: reserve(self.device, arena, jobs[0].schedule, piece) for piece in owned}
         self.parameter_bytes = arena.size * self.device.dtype.itemsize
         self.sweeps = [Sweep(self, job, arena) for job in jobs]
         self.device.allocate(arena)

@@ -3,15 +3,18 @@
 import platform
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
 from dfa.devices.base import Array, Program
-from dfa.devices.memory import Arena, View, round_up
-from dfa.devices.opencl.cpu_plan import CpuShape, Planner
+from dfa.devices.memory import Arena, Panel
+from dfa.devices.opencl.cpu_lanes import CpuShape
+from dfa.devices.opencl.cpu_plan import Planner
+from dfa.devices.opencl.cpu_team import Team
 from dfa.devices.opencl.device import OpenclDevice
 from dfa.devices.opencl.records import pack_launch
-from dfa.devices.opencl.runtime import cl, is_inline, is_pocl
+from dfa.devices.opencl.runtime import cl, is_pocl
 from dfa.devices.ops import COUNTER_INTS, Op
 from dfa.formulas.traced import Formulas
 
@@ -21,10 +24,8 @@ class CpuDevice(OpenclDevice):
     def __init__(self, device: cl.Device, formulas: Formulas, precision: str, threads: int) -> None:
         super().__init__(device, formulas, precision)
         self.threads = min(threads, device.max_compute_units)
-        self.team = self.threads
-        """How many threads the next launch invites. Fewer can do the same lanes' work."""
+        self._team = Team(self.threads)
         self._shape = CpuShape.of(4 * device.native_vector_width_float, self.dtype.itemsize, self.threads)
-        self._inline = is_inline(device)
         self._team_lines = np.zeros((2 + self.threads) * COUNTER_INTS, np.int32)
         (self._kernel,) = self._build(
             ["cpu_matmul.cl", "cpu_team.cl", "cpu_mail.cl", "cpu.cl"],
@@ -41,12 +42,16 @@ class CpuDevice(OpenclDevice):
         for index, buffer in enumerate([self._team_buffer, self._nothing, self._clock_buffer], 7):
             self._kernel.set_arg(index, buffer)
         self.does_mail = is_pocl(device) and sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
-        self._program(range(0), 1)(0, 0, 0, 0)  # PoCL finishes compiling at the first launch
+        self._program(range(0), 1, 1)(0, 0, 0, 0)  # PoCL finishes compiling at the first launch
 
-    def panelled(self, arena: Arena, rows: int, columns: int, one_stride: bool = False) -> View:
-        widths = [len(panel) for _, panel in self._shape.panels(columns)]
-        strides = [round_up(max(widths) if one_stride else width, self._shape.width) for width in widths]
-        return arena.tensor(rows, widths, strides=strides)
+    def panels(self, inputs: int, width: int, batch: int) -> list[Panel]:
+        return self._shape.panels(inputs, width, batch)
+
+    def input_copies(self, inputs: int, width: int, batch: int) -> int:
+        """A thread gathers samples faster than it could fetch them from another. A large batch goes block by block."""
+        if batch * inputs > 1 << 15:
+            return 0
+        return self.threads if any(panel.lane for panel in self.panels(inputs, width, batch)) else 1
 
     def allocate(self, arena: Arena) -> None:
         self._planner = Planner(self._shape, self._encoder, arena)
@@ -64,22 +69,23 @@ class CpuDevice(OpenclDevice):
         return copying / max(total, 1), waiting / max(total, 1)
 
     def bind(self, ops: Sequence[Op], batch: int) -> Program:
-        return self._program(self._keep(self._planner.plan(ops)), batch)
+        records = self._planner.plan(ops)
+        return self._program(self._keep(records), batch, 1 + max((record.lane for record in records), default=0))
 
-    def _program(self, records: range, batch: int) -> Program:
+    def _program(self, records: range, batch: int, lanes: int) -> Program:
         kernel, queue, launch = self._kernel, self._queue, cl.enqueue_nd_range_kernel
         first, end = records.start, records.stop
 
         def program(first_tick: int, end_tick: int, first_step: int, end_step: int) -> None:
             if not self._arguments_set:
                 self._set_arguments()
-            if self.team > 1:
+            kernel.set_arg(6, pack_launch(first, end, batch, self._samples, self._byte_inputs, first_tick, end_tick, first_step, end_step))
+            size = min(lanes, self._team.size)
+            if size > 1:
                 cl.enqueue_copy(queue, self._team_buffer, self._team_lines, is_blocking=False)
-            kernel.set_arg(
-                6, pack_launch(first, end, batch, self._samples, self._byte_inputs, first_tick, end_tick, first_step, end_step)
-            )
-            launch(queue, kernel, (self.team,), (1,))
-            if not self._inline:
+            # Short launches and lone ones say nothing about the cores that a team would get.
+            with self._team if lanes == self.threads > 1 and end_tick - first_tick > 4 else nullcontext():
+                launch(queue, kernel, (size,), (1,))
                 queue.finish()
 
         return program

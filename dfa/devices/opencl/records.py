@@ -98,7 +98,11 @@ class Encoder:
             case Matmul():
                 return self._matmul(op)
             case Gather(out, scaling):
-                return _over(out, Kind.GATHER, op.lag)._replace(side=Operand.of(scaling))
+                return _over(out, Kind.GATHER, op.lag)._replace(
+                    first_row=op.first_row + out.rows.start,
+                    a=Operand(scaling.columns.start, len(scaling.tensor.whole.columns)),
+                    side=Operand.of(scaling),
+                )
             case Score(outputs, error, scores):
                 return _over(error, Kind.SCORE, op.lag)._replace(a=Operand.of(outputs), side=Operand.of(scores))
             case Combine(out, source, how):
@@ -127,7 +131,7 @@ class Encoder:
             case Activate(name, side):
                 finish = Finish.ACTIVATE_WITH_SLOPE if side else Finish.ACTIVATE
                 activation = self._activations.index(name)
-            case Scale(side):
+            case Scale():
                 finish = Finish.SCALE
             case Optimize(state, side):
                 finish = Finish.OPTIMIZE

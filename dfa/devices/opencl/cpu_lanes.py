@@ -1,0 +1,168 @@
+"""Shares operations among a CPU's threads, called lanes, and finds where the lanes must meet.
+
+A lane owns some panels of each weight matrix, which therefore stay in its cache. Where the batch
+outweighs the weights, lanes take rows instead. Small operations stay on lane 0.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from dfa.devices.memory import LINE, Panel, Tensor, View, ceil_div, even_parts, round_up
+from dfa.devices.ops import Combine, Exchange, Gather, Matmul, Op, Score
+
+WORTH_A_LANE = 110_000
+"""Multiply-adds that repay the cost of moving a lane's results to another core."""
+STAYS_IN_CACHE = 1 << 17
+"""Numbers of a lane's weights that the L2 cache keeps from one step to the next."""
+
+Share = tuple[int, Op]
+"""A lane, and its part of an operation."""
+
+
+@dataclass(frozen=True)
+class CpuShape:
+    width: int
+    """Lanes in a vector."""
+    panel: int
+    """Vectors across a register tile."""
+    line: int
+    """Numbers in a cache line."""
+    lanes: int
+
+    @staticmethod
+    def of(vector_bytes: int, itemsize: int, lanes: int) -> CpuShape:
+        vector_bytes = min(max(vector_bytes, 16), 64)
+        # AVX2 has 16 registers. AVX-512 and NEON have 32.
+        return CpuShape(vector_bytes // itemsize, 2 if vector_bytes == 32 else 4, 64 // itemsize, lanes)
+
+    def sharers(self, work: int) -> int:
+        return max(1, min(self.lanes, work // WORTH_A_LANE))
+
+    def panels(self, inputs: int, width: int, batch: int) -> list[Panel]:
+        """Lane 0 has odd jobs too, so it gets one of the smaller shares."""
+        lanes = self.sharers((batch + 8) * inputs * width)
+        most = max(1, min(ceil_div(width, self.line), lanes * width // batch))
+        owners = max(count for count in range(1, lanes + 1) if count <= most and lanes - lanes % count >= 0.8 * lanes)
+        return [
+            Panel(len(panel), round_up(len(panel), self.width), owners - 1 - index)
+            for index, share in enumerate(even_parts(range(width), owners, self.line))
+            for panel in self.tiles(share)
+        ]
+
+    def tiles(self, columns: range) -> list[range]:
+        return even_parts(columns, ceil_div(len(columns), self.panel * self.width), self.width)
+
+
+def shares(op: Op, shape: CpuShape) -> list[Share]:
+    match op:
+        case Exchange():
+            return [(0, op)]
+        case Gather() if op.out.tensor.copies > 1:
+            return [(lane, op) for lane in range(shape.lanes)]
+        case Matmul():
+            return list(_matmul_shares(op, shape))
+    rows, columns = (op.error if isinstance(op, Score) else op.out).shape
+    lanes = shape.sharers(rows * round_up(columns, LINE) * (40 if isinstance(op, Score) else 12))
+    return [(lane, part) for lane, share in enumerate(even_parts(range(rows), lanes, 8)) for part in _cut_rows(op, share)]
+
+
+def _cut_rows(op: Gather | Score | Combine, rows: range) -> list[Op]:
+    match op:
+        case Gather():
+            return [replace(op, out=op.out.cut(rows))]
+        case Score():
+            return [Score(op.outputs.cut(rows), op.error.cut(rows), op.scores.cut(rows), op.lag)]
+    return [replace(op, out=op.out.cut(rows, b.columns), source=op.source.cut(rows, b.columns)) for b in op.out.blocks()]
+
+
+def _matmul_shares(op: Matmul, shape: CpuShape) -> Iterator[Share]:
+    rows, columns = op.out.shape
+    owned: dict[int, range] = {}
+    for block in op.panelled.blocks():
+        owned[block.lane] = range(owned.get(block.lane, block.columns).start, block.columns.stop)
+    lanes = shape.sharers(rows * op.a.shape[1] * round_up(columns, LINE))
+    for owner, panels in owned.items():
+        for turn, share in enumerate(even_parts(range(rows), max(1, lanes // len(owned)), 8)):
+            yield turn * len(owned) + owner, op.cut(share, panels)
+
+
+class _Touch(NamedTuple):
+    view: View
+    slot: int
+    writes: bool
+    lane: int
+
+    def clashes(self, other: _Touch) -> bool:
+        if self.view.tensor.copies > 1 and self.lane != other.lane:
+            return False
+        return (self.writes or other.writes) and self.slot == other.slot and self.view.overlaps(other.view)
+
+
+def stages(ops: Sequence[Op], shape: CpuShape) -> list[list[list[Share]]]:
+    """Groups of shares, in stages with a meeting after each.
+
+    Each group goes to the earliest stage that its inputs allow. So the updates of small layers,
+    which in DFA wait for nothing but the error, run beside those of the large ones.
+    """
+    result: list[list[list[Share]]] = []
+    history: dict[Tensor, list[tuple[_Touch, int]]] = defaultdict(list)
+    floor = 0
+    for group in _groups(ops, shape):
+        touches = [
+            _Touch(view, op.lag % view.tensor.slots, writes, lane)
+            for lane, op in group
+            for views, writes in ((op.reads(), False), (op.writes(), True))
+            for view in views
+        ] if shape.lanes > 1 else []  # fmt: skip
+        waits = [
+            stage + (old.lane != new.lane) for new in touches for old, stage in history[new.view.tensor] if new.clashes(old)
+        ]
+        if isinstance(group[0][1], Exchange):  # mail keeps its place in the order
+            floor = max(0, len(result) - 1, *waits)
+        stage = max([floor, *waits])
+        result += [[] for _ in range(stage + 1 - len(result))]
+        result[stage].append(group)
+        for touch in touches:
+            history[touch.view.tensor].append((touch, stage))
+    return result
+
+
+def _groups(ops: Sequence[Op], shape: CpuShape) -> list[list[Share]]:
+    """Weights too large for the cache go through a layer's feedback, update and next forward pass a panel at a time."""
+    stepped = sum(len(view.rows) * len(view.columns) for op in ops if isinstance(op, Matmul) and op.a.transposed for view in op.writes())
+    fuse = stepped > STAYS_IN_CACHE * shape.lanes
+    groups: list[list[Share]] = []
+    members: list[Matmul] = []
+    for op in sorted(ops, key=lambda op: not isinstance(op, Gather)):  # a gather needs nothing, and would split a group
+        parts = shares(op, shape)
+        if not (fuse and isinstance(op, Matmul) and len(parts) == len({block.lane for block in op.panelled.blocks()})):
+            members = []
+            groups.append(parts)
+        elif members and all(_panelwise(member, op) for member in members):
+            members.append(op)
+            groups[-1] += parts
+        else:
+            members = [op]
+            groups.append(parts)
+    return groups
+
+
+def _panelwise(first: Matmul, second: Matmul) -> bool:
+    """Whether each panel of the second depends on no other panel of the first."""
+    layouts = [[(block.columns, block.lane) for block in op.panelled.blocks()] for op in (first, second)]
+    # A feedback matmul opens a group: its δ must be ready before any block of the weights.
+    if layouts[0] != layouts[1] or not (second.a.transposed or second.start):
+        return False
+    # Two passes of one kind through the weights would need the same scratch room at once.
+    if first.a.transposed == second.a.transposed and (first.start if not first.a.transposed else min(first.a.shape[0], second.a.shape[0]) > 1):
+        return False
+    return not any(
+        view.tensor is written.tensor
+        for one, other in ((first, second), (second, first))
+        for written in one.writes()
+        for view in ([other.a, other.b] if other.b.transposed else [other.a])
+    )

@@ -1,0 +1,37 @@
+"""Decides how many threads each launch invites."""
+
+from time import perf_counter, process_time
+
+_WINDOW = 0.03
+_RETRY = 10  # windows
+
+
+class Team:
+    """Threads that meet every few microseconds crawl when another program takes one's core, so the team then shrinks.
+
+    The lanes stay as they are and the members share them out, so the results do not change.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self.size = self._full = threads
+        self._wall = self._busy = self._calm = 0.0
+
+    def __enter__(self) -> None:
+        self._wall -= perf_counter()
+        self._busy -= process_time()
+
+    def __exit__(self, *_: object) -> None:
+        self._wall += perf_counter()
+        self._busy += process_time()
+        if self._wall > _WINDOW:
+            self.adapt(self._busy / self._wall, self._wall)
+            self._wall = self._busy = 0.0
+
+    def adapt(self, cores: float, seconds: float) -> None:
+        """The team got this many cores' time, over its last few launches."""
+        if cores < self.size - 0.45:
+            self.size, self._calm = max(1, int(cores)), 0.0
+        else:
+            self._calm += seconds
+            if self._calm > _RETRY * max(_WINDOW, min(seconds, 0.25)):
+                self.size, self._calm = self._full, 0.0
