@@ -57,12 +57,14 @@ class Settings:
 
     micro_batches: int = _setting(1, parse.integer(1, 256), "M", "pipeline each batch in M parts; the update is the same")
     delay: int = _setting(0, parse.integer(0, 1024), "D", "let the forward pass run up to D steps ahead of the errors")
+    placement: str = _choice("paper", ("paper", "balanced"), "a slice a rank when ranks allow, or always equal shares")
     transport: str = _choice("auto", ("auto", "messages"), "auto uses an MPI shared-memory window where it can")
 
     device: str = _choice("auto", DEVICES, "auto prefers OpenCL")
     kernels: str = _choice("auto", ("auto", "cpu", "gpu"), "the OpenCL kernels' shape; gpu also runs on a CPU, for tests")
     threads: int | None = _setting(None, parse.integer(1, 1024), "N", "for each rank (default: as many as pay off)")
     precision: str = _choice("float32", ("float32", "float64"), "of all arithmetic and stored weights")
+    trace: int = _setting(0, parse.integer(0, 10_000), "STEPS", "record this many steps of the last epoch in trace.json")
     out: str | None = _setting(None, str, "DIR", "the run folder (default: a new one under runs/)")
 
     def __post_init__(self) -> None:

@@ -19,9 +19,9 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.toml"))
 
 
-def add_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
+def add_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = None, without: Collection[str] = ()) -> None:
     for setting in fields(Settings):
-        if only is None or setting.name in only:
+        if (only is None or setting.name in only) and setting.name not in without:
             about = setting.metadata
             default = "" if setting.default is None or not about["metavar"] else f" (default: {as_text(setting.default)})"
             form = {"metavar": about["metavar"]} if about["metavar"] else {"action": argparse.BooleanOptionalAction}

@@ -47,11 +47,11 @@ def time_layers(device: Device, network: Network, batch: int, rule: str) -> Cost
     return Costs(network, layers, times["score", None])
 
 
-def time_tasks(device: Device, schedule: Schedule, budget: float = 0.02) -> dict[Task, float]:
-    """The best seconds for each task of one rank. Tasks take turns, so each finds the caches as it does in training."""
+def time_tasks(device: Device, schedule: Schedule, rank: int = 0, budget: float = 0.02) -> dict[Task, float]:
+    """The best seconds for each task of one rank, with no messages. Tasks take turns, so each finds the caches as it does in training."""
     network, samples = schedule.network, schedule.batch * _MOST_REPEATS
     job = Job(schedule, samples, [0.0] * len(network.layers))
-    (sweep,) = Worker(World(), device, [job], np.ones((2, network.inputs))).sweeps
+    (sweep,) = Worker(World(rank), device, [job], np.ones((2, network.inputs))).sweeps
     order = np.arange(samples, dtype=np.int32) % schedule.batch
     sweep.begin(np.ones((schedule.batch, network.inputs), np.uint8), np.zeros((schedule.batch, network.outputs), device.dtype), order)
     sweep.set_rates(0, np.ones(_MOST_REPEATS))
@@ -62,7 +62,7 @@ def time_tasks(device: Device, schedule: Schedule, budget: float = 0.02) -> dict
         device.finish()
         return perf_counter() - began
 
-    programs = {task: sweep.runner.program([task]) for task in schedule.tasks[0]}
+    programs = {task: sweep.runner.program([task]) for task in schedule.tasks[rank]}
     launch = min(clock(program, 0, 0) for program in [*programs.values()][:1] * 4)
     best = {task: max(1e-7, clock(program, task.lag, 1) - launch) for task, program in programs.items()}
     deadline = perf_counter() + budget

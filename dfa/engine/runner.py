@@ -1,12 +1,13 @@
 """Replays one rank's actions, tick after tick, and keeps account of where its time goes."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from dfa.devices.base import Device, Program
 from dfa.devices.ops import Op
-from dfa.engine.links import Link, Mail
+from dfa.engine.links import Link, Mail, Messages
 from dfa.parallel.actions import Action, Compute, Start, Wait, actions, ring_slots
 from dfa.parallel.schedule import Schedule, Task
 
@@ -26,7 +27,7 @@ class Bound(NamedTuple):
 
 
 class Runner:
-    def __init__(self, rank: int, device: Device, schedule: Schedule, ops: Mapping[Task, list[Op]], link: Link) -> None:
+    def __init__(self, rank: int, device: Device, schedule: Schedule, ops: Mapping[Task, list[Op]], link: Link | None) -> None:
         self._rank, self._device, self._schedule, self._ops, self._link = rank, device, schedule, ops, link
         self._slots = ring_slots(schedule, rank)
         if isinstance(link, Mail):
@@ -38,7 +39,7 @@ class Runner:
 
     def run(self, steps: range, events: list[Event] | None = None) -> None:
         """Runs these steps to their end, leaving nothing in flight. Given `events`, it records each action in them."""
-        bound = self._fused if events is None else self._bind(actions(self._schedule, self._rank, fuse=False))
+        bound = self._fused if events is None else self._unfused
         first, end, seconds = steps.start, steps.stop, self.seconds
         ticks = range(first, end + self._slots)
         stride = len(ticks) if len(bound) == 1 and events is None else 1  # with no MPI calls, one launch does it all
@@ -61,6 +62,10 @@ class Runner:
                 seconds[kind] += share * launched
                 seconds[Compute] -= share * launched
 
+    @cached_property
+    def _unfused(self) -> list[Bound]:
+        return self._bind(actions(self._schedule, self._rank, fuse=False))
+
     def program(self, tasks: list[Task]) -> Program:
         return self._device.bind(self._lowered(Compute(tasks)), self._schedule.batch)
 
@@ -74,6 +79,6 @@ class Runner:
         for action in todo:
             if ops := self._lowered(action):
                 bound.append(Bound(action, self._device.bind(ops, self._schedule.batch)))
-            elif not isinstance(action, Compute) and not isinstance(self._link, Mail):
+            elif not isinstance(action, Compute) and isinstance(self._link, Messages):
                 bound.append(Bound(action, None, self._link.calls(action)))
         return bound

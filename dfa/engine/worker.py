@@ -34,6 +34,8 @@ class Job(NamedTuple):
     """The most in one pass."""
     rates: Sequence[float] = ()
     """Each layer's learning rate."""
+    computes: bool = True
+    """False leaves only the messages, to time them."""
 
     @staticmethod
     def forward(network: Network, placement: Placement, samples: int, scored: bool) -> Job:
@@ -50,9 +52,10 @@ class Sweep:
         self.buffers = Buffers(job.schedule, worker.world.rank, worker.device, arena, ceil_div(job.samples, job.schedule.batch))
         lowering = Lowering(self.buffers, worker.parameters, job.rates)
         self._ops = {task: list(lowering.ops(task)) for task in job.schedule.tasks[worker.world.rank]}
+        self._ops = self._ops if job.computes else dict.fromkeys(self._ops, [])
         self._samples = 0
 
-    def bind(self, scaling: Array, link: Link) -> None:
+    def bind(self, scaling: Array, link: Link | None) -> None:
         device = self._worker.device
         if self.buffers.has("scaling"):
             device.write(self.buffers.scaling(), scaling)
@@ -100,7 +103,7 @@ class Worker:
         buffers = [sweep.buffers for sweep in self.sweeps]
         mail = open_mail(world, device, buffers) if transport == "auto" else None
         self.uses_mail = mail is not None
-        links: Sequence[Link] = mail or [Messages(world, device, each) for each in buffers]
+        links: Sequence[Link | None] = mail or [Messages(world, device, each) if world.size > 1 else None for each in buffers]
         for sweep, link in zip(self.sweeps, links, strict=True):
             sweep.bind(scaling, link)
 

@@ -62,7 +62,7 @@ class MpiWorld(World):
         self._requests: list[MPI.Prequest] = []
         self._trees: dict[tuple[int, ...], MPI.Comm] = {}
         self._send = self._comm.Ssend_init if os.environ.get("DFA_SYNCHRONOUS_SENDS") else self._comm.Send_init
-        super().__init__()
+        super().__init__(self.rank)
 
     def _node_name(self) -> str:
         return f"{MPI.Get_processor_name()}:{self._node.bcast(self.rank)}"

@@ -32,15 +32,16 @@ class Batch(NamedTuple):
 
 
 class World:
-    rank = 0
     size = 1
 
-    def __init__(self) -> None:
+    def __init__(self, rank: int = 0) -> None:
+        """A lone process can take another `rank`, to rehearse that rank's work."""
+        self.rank = rank
         own = machine.usable_cores()
-        nodes = self.gather_all((self._node_name(), own))
-        self.nodes = [name for name, _ in nodes]
+        nodes = dict(self.gather_all((rank, (self._node_name(), own))))
+        self.nodes = [name for name, _ in nodes.values()]
         """Each rank's host."""
-        self.neighbours = [rank for rank, name in enumerate(self.nodes) if name == self.nodes[self.rank]]
+        self.neighbours = [other for other, (name, _) in nodes.items() if name == nodes[rank][0]]
         """The ranks on this host."""
         self.node_cores = int(min(len(frozenset().union(*(nodes[r][1] for r in self.neighbours))), machine.core_quota()))
         self.crowded = len(self.neighbours) > self.node_cores

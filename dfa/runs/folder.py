@@ -15,8 +15,8 @@ from typing import IO, Any
 
 from dfa.errors import DfaError
 
-MODEL, BEST, CONFIG, METRICS, SUMMARY, ERROR = (
-    "model.safetensors", "best.safetensors", "config.toml", "metrics.csv", "summary.json", "error.txt",
+MODEL, BEST, CONFIG, METRICS, SUMMARY, ERROR, TRACE = (
+    "model.safetensors", "best.safetensors", "config.toml", "metrics.csv", "summary.json", "error.txt", "trace.json",
 )  # fmt: skip
 
 

@@ -8,6 +8,9 @@ from collections.abc import Mapping
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from dfa.parallel.paper_model import Costs, paper_model
+from dfa.parallel.placement import Placement
+
 if TYPE_CHECKING:
     from dfa.training.run import Run
 
@@ -51,6 +54,13 @@ class Console:
                 f"note     {len(world.neighbours)} ranks share {_count(world.node_cores, 'core')}. They take turns, so expect "
                 "this to be slower than one process. The result is the same."
             )
+
+    def plan(self, costs: Costs, placement: Placement) -> None:
+        self.say(f"network  {costs.network}, {costs.network.parameters:,} parameters")
+        for rank, pieces in enumerate(placement.owned):
+            seconds = sum(sum(costs.of(piece)) for piece in pieces) + costs.score * (rank == placement.helper)
+            self.say(f"rank {rank:<3} {seconds * 1e6:10,.1f} µs a step  {placement.describe(rank)}")
+        self.say(f"the paper's model predicts a speed-up of {paper_model(costs, placement).speedup:.2f}x")
 
     def progress(self, epoch: int, epochs: int, done: float, loss: float) -> None:
         if self._live:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dfa.config.settings import Settings
+from dfa.data.encoding import Encoding
 from dfa.data.sources import NAMES
 from dfa.formulas.optimizers import OPTIMIZERS
 from dfa.network import Network
@@ -21,6 +22,10 @@ def completed(settings: Settings, network: Network, rows: int) -> Settings:
         epochs=settings.epochs or min(1000, max(10, math.ceil(LEAST_SAMPLES_SEEN / rows))),
         lr=settings.lr or (OPTIMIZERS[settings.optimizer].default_rate,),
     )
+
+
+def network_for(settings: Settings, encoding: Encoding) -> Network:
+    return Network.dense(encoding.features, settings.layers, encoding.outputs, settings.activation)
 
 
 def batch_rows(settings: Settings, rows: int) -> int:

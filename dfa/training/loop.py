@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
@@ -12,10 +13,11 @@ from dfa.data.dataset import Arrays, Order
 from dfa.devices.base import Array
 from dfa.errors import SharedError
 from dfa.formulas.rates import SCHEDULES
-from dfa.runs.folder import BEST, RunFolder
+from dfa.runs.folder import BEST, TRACE, RunFolder, write_text
 from dfa.runs.model_file import save_model
 from dfa.training.console import Console
 from dfa.training.run import Run
+from dfa.training.trace import traced_leg
 
 LEG_SECONDS = 0.25
 """Ranks run this long between two agreements on whether to go on."""
@@ -71,7 +73,12 @@ class Loop:
         while done < len(steps):
             leg = steps[done : done + (STEPS_A_DELAY * run.settings.delay or self._leg)]
             began = perf_counter()
-            sweep.runner.run(leg)
+            if run.settings.trace and epoch == self.epochs and not done:
+                leg = leg if run.settings.delay else steps[: run.settings.trace]
+                trace = traced_leg(run.worker, sweep, leg, run.settings.trace)
+                self._world.attempt(partial(write_text, self._folder.path / TRACE, trace), [0])
+            else:
+                sweep.runner.run(leg)
             loss = float(sweep.results(leg)[:, 0].mean(dtype=float)) if run.worker.is_helper else 0.0
             loss, seconds = self._world.largest(np.array([math.inf if math.isnan(loss) else loss, perf_counter() - began]))
             done, self.steps = leg.stop, self.steps + len(leg)

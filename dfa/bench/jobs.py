@@ -1,0 +1,59 @@
+"""Runs the product's own commands as a user would."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dfa import machine
+from dfa.config.settings import as_text, flag
+from dfa.errors import DfaError
+from dfa.parallel.launcher import launch
+from dfa.runs.folder import RunFolder, write_text
+
+
+def python_module(module: str, arguments: Sequence[str], ranks: int = 1, launcher: str | None = None) -> str:
+    """Returns what the command printed."""
+    command = [*(launch(ranks, launcher) if ranks > 1 else []), sys.executable, "-m", module, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    if done.returncode:
+        raise DfaError(done.stderr.strip().removeprefix("error: ") or f"{module} ended with status {done.returncode}")
+    return done.stdout
+
+
+def as_flags(settings: Mapping[str, Any]) -> list[str]:
+    return [
+        (flag(name) if value else flag(f"no_{name}")) if isinstance(value, bool) else f"{flag(name)}={as_text(value)}"
+        for name, value in settings.items()
+        if value is not None
+    ]
+
+
+def train(settings: Mapping[str, Any], ranks: int = 1, launcher: str | None = None) -> tuple[dict[str, Any], list[dict[str, float]]]:
+    """A run's summary and metrics. Its folder is temporary, and under the current one so that a cluster's hosts see it."""
+    with tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as out:
+        python_module("dfa.train", as_flags({**settings, "out": out}), ranks, launcher)
+        folder = RunFolder(Path(out))
+        return folder.summary(), folder.metrics()
+
+
+def hardware() -> str:
+    return f"{machine.processor_name()}, {len(machine.usable_cores())} cores"
+
+
+def result_path(out: str | None, name: str) -> Path:
+    """Results are kept by hardware, so that one machine's never replace another's."""
+    slug = re.sub(r"[^a-z0-9.]+", "-", re.sub(r"\(r\)|\(tm\)|processor|cpu", "", hardware().lower())).strip("-")
+    folder = Path(out or f"results/{slug}")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / f"{name}.json"
+
+
+def save_result(path: Path, kind: str, result: Mapping[str, Any]) -> None:
+    text = json.dumps({"kind": kind, "hardware": hardware(), **result}, ensure_ascii=False)
+    rounded = json.loads(text, parse_float=lambda digits: float(f"{float(digits):.5g}"))
+    write_text(path, json.dumps(rounded, indent=1, ensure_ascii=False) + "\n")

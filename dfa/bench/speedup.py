@@ -1,0 +1,71 @@
+"""Measures the real speed-up on each rank count, beside the paper's model and the simulator."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dfa import machine
+from dfa.bench import jobs
+from dfa.bench.prediction import Forecaster, Plan, Wires
+from dfa.config.settings import Settings
+from dfa.parallel.simulator import Cluster
+
+
+def schedule_name(plan: Plan) -> str:
+    parts = [f"{plan.micro_batches} micro-batches"] * (plan.micro_batches > 1) + [f"delay {plan.delay}"] * (plan.delay > 0)
+    return ", ".join(parts) or "synchronous"
+
+
+def measure(given: Mapping[str, Any], plans: Sequence[Plan], repeats: int, launcher: str | None) -> dict[str, Any]:
+    """Every configuration runs once in each round. Its best epoch counts, since other load only ever adds time."""
+    settings = Settings(**given)
+    threads = settings.threads or 1
+    singles = [Plan(1, rule) for rule in dict.fromkeys(plan.rule for plan in plans)]
+    runs: list[tuple[Plan, int | None]] = [(plan, count) for plan in singles for count in (1, None)]
+    runs += [(plan, threads) for plan in plans if plan.ranks > 1]
+    forecaster, wires = Forecaster(settings), Wires.measure(settings.device, launcher)
+    cluster = Cluster(wires.messages if settings.transport == "messages" else wires.auto)
+    rows: dict[tuple[Plan, int | None], dict[str, Any]] = {}
+    for _ in range(repeats):
+        forecaster.forget_timings()
+        for plan, count in runs:
+            summary, metrics = jobs.train({**given, **plan.settings(), "threads": count}, plan.ranks, launcher)
+            step = min(epoch["train_seconds"] for epoch in metrics) / metrics[0]["steps"]
+            crowded = plan.ranks * summary["threads"] > summary["cores"] * summary["hosts"]
+            row = rows.setdefault((plan, count), plan._asdict() | {"schedule": schedule_name(plan), "step": step})
+            if step <= row["step"]:
+                row |= {"step": step, "threads": summary["threads"], "crowded": crowded}
+                row |= {"paper_model": summary["paper_model"]["speedup"]}
+            if summary["threads"] == 1 and not crowded and summary["hosts"] == 1:
+                simulated = forecaster.step_seconds(plan, cluster)
+                row["simulated_step"] = min(simulated, row.get("simulated_step", simulated))
+    for row in rows.values():
+        one_thread, default = (rows[Plan(1, row["rule"]), count]["step"] for count in (1, None))
+        row |= {"speedup": one_thread / row["step"], "speedup_over_best": min(one_thread, default) / row["step"]}
+    return {
+        "network": str(forecaster.network),
+        "batch": forecaster.batch,
+        "cores": len(machine.usable_cores()),
+        "flags": jobs.as_flags({name: value for name, value in given.items() if name != "data"}),
+        "rows": list(rows.values()),
+    }
+
+
+def table(result: Mapping[str, Any]) -> str:
+    lines = [
+        "| Rule | Schedule | Ranks × threads | µs a step | Against one thread | Against the best single process | Paper's model | Simulated µs |",
+        "|---|---|---|--:|--:|--:|--:|--:|",
+    ]
+    for row in result["rows"]:
+        simulated = row.get("simulated_step")
+        cells = [
+            row["rule"],
+            row["schedule"],
+            f"{row['ranks']} × {row['threads']}" + " (sharing cores)" * row["crowded"],
+            f"{row['step'] * 1e6:,.0f}",
+            f"{row['speedup']:.2f}x",
+            f"{row['speedup_over_best']:.2f}x",
+            f"{row['paper_model']:.2f}x" * (row["schedule"] == "synchronous" and row["ranks"] > 1),
+            f"{simulated * 1e6:,.0f} ({simulated / row['step'] - 1:+.0%})" if simulated else "",
+        ]
+        lines.append("| " + " | ".join(cells) + " |")
+    return "\n".join(lines)
