@@ -31,13 +31,25 @@ def check_opencl() -> bool:
 
     devices, results = runtime.find_devices(), []
     if not devices:
-        _report(False, "OpenCL: no device", f"{_INSTALL_POCL}. If it is installed, set OCL_ICD_VENDORS to its folder of .icd files")
+        _report(
+            False,
+            "OpenCL: no device",
+            f"{_INSTALL_POCL}. If it is installed, set OCL_ICD_VENDORS to its folder of .icd files",
+        )
     for index, device in enumerate(devices):
         problem = _failure([sys.executable, "-c", f"import dfa.doctor; dfa.doctor.try_device({index})"])
-        fix = "update the GPU's driver" if runtime.is_gpu(device) else f"{_INSTALL_POCL}; the pocl wheel from PyPI fails on recent processors"
+        fix = (
+            "update the GPU's driver"
+            if runtime.is_gpu(device)
+            else f"{_INSTALL_POCL}; the pocl wheel from PyPI fails on recent processors"
+        )
         results.append(_report(not problem, f"OpenCL: {runtime.describe(device)}{problem and ': ' + problem}", fix))
     if shutil.which("nvidia-smi") and not any("NVIDIA" in device.platform.name for device in devices):
-        _report(False, "OpenCL: NVIDIA's driver is installed, but lists no device", "echo libnvidia-opencl.so.1 > /etc/OpenCL/vendors/nvidia.icd")
+        _report(
+            False,
+            "OpenCL: NVIDIA's driver is installed, but lists no device",
+            "echo libnvidia-opencl.so.1 > /etc/OpenCL/vendors/nvidia.icd",
+        )
     return any(results)
 
 
@@ -51,7 +63,11 @@ def try_device(index: int) -> None:
     from dfa.formulas.traced import Formulas
 
     found, formulas, arena = runtime.find_devices()[index], Formulas("cross-entropy", "adam"), Arena()
-    device = gpu.GpuDevice(found, formulas, "float32") if runtime.is_gpu(found) else cpu.CpuDevice(found, formulas, "float32", 1)
+    device = (
+        gpu.GpuDevice(found, formulas, "float32")
+        if runtime.is_gpu(found)
+        else cpu.CpuDevice(found, formulas, "float32", 1)
+    )
     a, b, out = arena.tensor(5, [7]), arena.panelled(7, device.panels(7, 9, 5)), arena.tensor(5, [9])
     device.allocate(arena)
     left, right = np.arange(35).reshape(5, 7), np.arange(63).reshape(7, 9)
@@ -65,9 +81,15 @@ def try_device(index: int) -> None:
 def check_mpi() -> bool:
     command = launch(2)
     if not shutil.which(command[0]):
-        return _report(False, "MPI: there is no mpiexec", "load your cluster's MPI module, or `pip install mpich`. One process needs neither")
+        return _report(
+            False,
+            "MPI: there is no mpiexec",
+            "load your cluster's MPI module, or `pip install mpich`. One process needs neither",
+        )
     with tempfile.TemporaryDirectory() as folder:
-        problem = _failure([*command, sys.executable, "-m", "dfa.train", "--epochs=1", "--device=numpy", f"--out={folder}"])
+        problem = _failure(
+            [*command, sys.executable, "-m", "dfa.train", "--epochs=1", "--device=numpy", f"--out={folder}"]
+        )
         ranks = problem or json.loads(Path(folder, "summary.json").read_bytes())["ranks"]
     fix = "use the mpiexec of the MPI library that mpi4py loads; `pip uninstall mpich` if the cluster has its own"
     return _report(ranks == 2, f"MPI: {command[0]}: " + (problem or f"{ranks} ranks trained together"), fix)
@@ -76,7 +98,9 @@ def check_mpi() -> bool:
 def _failure(command: list[str]) -> str:
     """The reason why a command failed, or nothing."""
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120, stdin=subprocess.DEVNULL)
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=120, stdin=subprocess.DEVNULL
+        )
     except subprocess.TimeoutExpired:
         return "no answer in two minutes"
     lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]

@@ -19,7 +19,14 @@ _OUTPUTS_A_PASS = 1 << 22
 
 
 class Predictor:
-    def __init__(self, world: World, model: Source | None, description: Description, settings: Settings, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        world: World,
+        model: Source | None,
+        description: Description,
+        settings: Settings,
+        say: Callable[[str], None],
+    ) -> None:
         """Only rank 0 has the model. `settings` chooses the device."""
         network = description.network
         self._world, self._placement = world, place(network, world.size)

@@ -33,7 +33,9 @@ class Draws:
         if name == "weight":
             return _normal(WEIGHTS, self.seed, piece, layer.inputs, self.weight_scale / layer.inputs**0.5)
         if name == "feedback":
-            return _normal(FEEDBACK, self.feedback_seed, piece, self.network.outputs, self.feedback_scale / layer.width**0.5)
+            return _normal(
+                FEEDBACK, self.feedback_seed, piece, self.network.outputs, self.feedback_scale / layer.width**0.5
+            )
         return np.zeros(piece.width, np.float32)
 
 

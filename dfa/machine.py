@@ -41,7 +41,9 @@ def available_memory() -> int:
 
 def require_memory(size: int, what: str, advice: str = "") -> None:
     if size > _SURELY_FREE and size > (available := available_memory()):
-        raise DfaError(f"{what} needs {size / 2**30:,.1f} GiB of memory, and {available / 2**30:.1f} GiB is available{advice}")
+        raise DfaError(
+            f"{what} needs {size / 2**30:,.1f} GiB of memory, and {available / 2**30:.1f} GiB is available{advice}"
+        )
 
 
 def processor_name() -> str:
@@ -66,7 +68,9 @@ def _text(path: Path) -> str:
 @cache
 def cache_folder() -> Path:
     """Where compiled kernels, tuning results and downloads are kept. With a read-only home, only for this process."""
-    folder = Path(os.environ.get("DFA_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dfa")
+    folder = Path(
+        os.environ.get("DFA_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dfa"
+    )
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     if os.access(folder, os.W_OK):

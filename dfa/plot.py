@@ -33,7 +33,9 @@ def plot(sources: list[Path], out: Path) -> list[Path]:
 
 def main(world: World) -> None:
     parser = Parser("plot", __doc__)
-    parser.add_argument("sources", nargs="+", type=Path, metavar="RUN", help="a run folder, a folder of runs, or results of dfa.bench")
+    parser.add_argument(
+        "sources", nargs="+", type=Path, metavar="RUN", help="a run folder, a folder of runs, or results of dfa.bench"
+    )
     parser.add_argument("--out", type=Path, default=Path("plots"), metavar="DIR", help="default: %(default)s")
     request = parser.parse_args()
     world.attempt(lambda: print(*plot(request.sources, request.out), sep="\n"), [0])

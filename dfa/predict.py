@@ -17,7 +17,9 @@ def main(world: World) -> None:
     parser = Parser("predict", __doc__)
     parser.add_argument("model", metavar="MODEL", help="a run folder or a model file")
     parser.add_argument("--data", required=True, metavar="NAME|PATH", help="anything that dfa.train reads")
-    parser.add_argument("--split", choices=["test", "train"], help="which part of the data (default: test, if it has one)")
+    parser.add_argument(
+        "--split", choices=["test", "train"], help="which part of the data (default: test, if it has one)"
+    )
     parser.add_argument("--out", metavar="FILE.csv", help="one row an input, in order")
     add_flags(parser, DEVICE_SETTINGS)
     predict_file(world, parser.parse_args())

@@ -57,7 +57,9 @@ def _write(path: Path, outputs: Array | None, encoding: Encoding) -> None:
     assert outputs is not None
     labels = [as_cell(label) for label in encoding.labels]
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([["prediction"], *([labels[best]] for best in outputs.argmax(axis=1))])
+    csv.writer(text, lineterminator="\n").writerows(
+        [["prediction"], *([labels[best]] for best in outputs.argmax(axis=1))]
+    )
     path.parent.mkdir(parents=True, exist_ok=True)
     write_text(path, text.getvalue())
 

@@ -42,7 +42,16 @@ def apt_install(package: str) -> bool:
     if not all(map(shutil.which, ["apt-get", *sudo[:1]])):
         return False
     succeeds(*sudo, "apt-get", "update", quiet=True)
-    return succeeds(*sudo, "apt-get", "install", "-y", "--no-install-recommends", package, quiet=True, DEBIAN_FRONTEND="noninteractive")
+    return succeeds(
+        *sudo,
+        "apt-get",
+        "install",
+        "-y",
+        "--no-install-recommends",
+        package,
+        quiet=True,
+        DEBIAN_FRONTEND="noninteractive",
+    )
 
 
 def opencl_works() -> bool:
@@ -61,7 +70,9 @@ def provide_opencl() -> None:
             return
     shutil.rmtree(POCL, ignore_errors=True)
     if not (apt_install("pocl-opencl-icd") and opencl_works()):
-        sys.exit("error: could not install PoCL from conda-forge or with apt. Install it with your package manager, then run this again")
+        sys.exit(
+            "error: could not install PoCL from conda-forge or with apt. Install it with your package manager, then run this again"
+        )
 
 
 def main() -> None:

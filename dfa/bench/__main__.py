@@ -83,8 +83,8 @@ def speedup(arguments: list[str]) -> None:
     ]
     result = speedup.measure(settings, plans, repeats, launcher)
     path = jobs.result_path(out, name)
-    path.with_suffix(".md").write_text(speedup.table(result) + "\n", encoding="utf-8")
-    print(speedup.table(result))
+    path.with_suffix(".md").write_text(speedup.as_table(result) + "\n", encoding="utf-8")
+    print(speedup.as_table(result))
     _finish(path, "speedup", result)
 
 
@@ -99,7 +99,9 @@ def simulate(arguments: list[str]) -> None:
     machines: dict[str, Wire | None] = {"shared-memory": None, **NETWORKS}
     parser.add_argument("--machine", default=",".join(machines), metavar="NAME,…", help="default: %(default)s")
     parser.add_argument("--ranks-a-host", default="16", metavar="N", help="on a network (default: %(default)s)")
-    parser.add_argument("--link", metavar="MICROSECONDS,GB/S", help="also simulate a network with this latency and bandwidth")
+    parser.add_argument(
+        "--link", metavar="MICROSECONDS,GB/S", help="also simulate a network with this latency and bandwidth"
+    )
     given = vars(parser.parse_args(arguments))
     machines = {name: machines[name] for name in _take(given, "machine", one_of(machines))}
     if given["link"]:
@@ -110,7 +112,9 @@ def simulate(arguments: list[str]) -> None:
     ranks, (ranks_a_host, *_) = _take(given, "ranks", integer(1, 1024)), _take(given, "ranks_a_host", integer(1))
     launcher, out, name = map(given.pop, ["launcher", "out", "name"])
     settings = resolve({key: value for key, value in given.items() if key != "link"})
-    result = simulated.simulate_curves(Forecaster(settings), Wires.measure(settings.device, launcher), machines, ranks, ranks_a_host)
+    result = simulated.simulate_curves(
+        Forecaster(settings), Wires.measure(settings.device, launcher), machines, ranks, ranks_a_host
+    )
     print(*simulated.recommendations(result), sep="\n")
     _finish(jobs.result_path(out, name), "simulated", result)
 
@@ -121,8 +125,12 @@ def peers(arguments: list[str]) -> None:
     parser = _parser("peers", peers.__doc__)
     parser.add_argument("--mnist", default="mnist", metavar="NAME|PATH")
     parser.add_argument("--cifar10", default="cifar10", metavar="NAME|PATH")
-    parser.add_argument("--parts", default=",".join(peers.PARTS), help="the others keep their saved results (default: %(default)s)")
-    parser.add_argument("--device", default="opencl:cpu", choices=["opencl:cpu", "opencl:gpu"], help="a GPU is timed beside CUDA")
+    parser.add_argument(
+        "--parts", default=",".join(peers.PARTS), help="the others keep their saved results (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--device", default="opencl:cpu", choices=["opencl:cpu", "opencl:gpu"], help="a GPU is timed beside CUDA"
+    )
     given = vars(parser.parse_args(arguments))
     from dfa.config.values import one_of
 

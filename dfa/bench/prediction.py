@@ -64,7 +64,9 @@ class Forecaster:
         self.batch = batch_rows(settings, data.training_rows)
         self._epoch_steps = -(-data.training_rows // self.batch)
         work = self.network.step_work(self.batch, trains=True)
-        self._device = open_device(World(), replace(settings, threads=1), Formulas("cross-entropy", settings.optimizer), work, print)
+        self._device = open_device(
+            World(), replace(settings, threads=1), Formulas("cross-entropy", settings.optimizer), work, print
+        )
         self._costs = cache(lambda rule: measure_costs(self._device, self.network, self.batch, rule))
         self._timed: dict[object, list[float]] = {}
 

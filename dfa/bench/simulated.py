@@ -21,11 +21,19 @@ def candidates(curve: str, ranks: int, layers: int, batch: int) -> Iterator[Plan
         elif schedule == "delay":
             yield from (Plan(ranks, rule, 1, delay, placement) for delay in sorted({(stages + 1) // 2, stages - 1}))
         else:
-            yield from (Plan(ranks, rule, count, 0, placement) for count in (2, 4, 8, 16) if count <= min(batch, 4 * stages) and count * 4 >= min(stages, 16))
+            yield from (
+                Plan(ranks, rule, count, 0, placement)
+                for count in (2, 4, 8, 16)
+                if count <= min(batch, 4 * stages) and count * 4 >= min(stages, 16)
+            )
 
 
 def simulate_curves(
-    forecaster: Forecaster, wires: Wires, machines: Mapping[str, Wire | None], rank_counts: Sequence[int], ranks_a_host: int
+    forecaster: Forecaster,
+    wires: Wires,
+    machines: Mapping[str, Wire | None],
+    rank_counts: Sequence[int],
+    ranks_a_host: int,
 ) -> dict[str, Any]:
     rows = []
     for name, remote in machines.items():
@@ -37,7 +45,9 @@ def simulate_curves(
                     if (step := forecaster.step_seconds(plan, cluster)) * WORTH_IT < best:
                         best, chosen = step, plan
                 if chosen:
-                    rows.append({"machine": name, "curve": curve, **chosen._asdict(), "step": best, "speedup": single / best})
+                    rows.append(
+                        {"machine": name, "curve": curve, **chosen._asdict(), "step": best, "speedup": single / best}
+                    )
     return {
         "network": str(forecaster.network),
         "batch": forecaster.batch,
@@ -55,6 +65,8 @@ def recommendations(result: Mapping[str, Any]) -> Iterator[str]:
             rows = [row for row in result["rows"] if row["machine"] == machine and row["curve"] in curves]
             fastest = min(row["step"] for row in rows)
             row = min((row for row in rows if row["step"] <= fastest * WORTH_IT), key=lambda row: row["ranks"])
-            flags = f" --micro-batches {row['micro_batches']}" * (row["micro_batches"] > 1) + f" --delay {row['delay']}" * (row["delay"] > 0)
+            flags = f" --micro-batches {row['micro_batches']}" * (
+                row["micro_batches"] > 1
+            ) + f" --delay {row['delay']}" * (row["delay"] > 0)
             flags += " --placement balanced" * (row["placement"] == "balanced")
             yield f"{machine}, {goal}: mpiexec -n {row['ranks']} python -m dfa.train{flags}  ({row['speedup']:.1f}x, simulated)"

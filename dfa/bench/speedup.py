@@ -5,13 +5,16 @@ from typing import Any
 
 from dfa import machine
 from dfa.bench import jobs
+from dfa.bench.markdown import microseconds, table
 from dfa.bench.prediction import Forecaster, Plan, Wires
 from dfa.config.settings import Settings
 from dfa.parallel.simulator import Cluster
 
 
 def schedule_name(plan: Plan) -> str:
-    parts = [f"{plan.micro_batches} micro-batches"] * (plan.micro_batches > 1) + [f"delay {plan.delay}"] * (plan.delay > 0)
+    parts = [f"{plan.micro_batches} micro-batches"] * (plan.micro_batches > 1) + [f"delay {plan.delay}"] * (
+        plan.delay > 0
+    )
     return ", ".join(parts) or "synchronous"
 
 
@@ -50,22 +53,20 @@ def measure(given: Mapping[str, Any], plans: Sequence[Plan], repeats: int, launc
     }
 
 
-def table(result: Mapping[str, Any]) -> str:
-    lines = [
-        "| Rule | Schedule | Ranks × threads | µs a step | Against one thread | Against the best single process | Paper's model | Simulated µs |",
-        "|---|---|---|--:|--:|--:|--:|--:|",
-    ]
-    for row in result["rows"]:
+def as_table(result: Mapping[str, Any]) -> str:
+    def cells(row: Mapping[str, Any]) -> list[str]:
         simulated = row.get("simulated_step")
-        cells = [
+        return [
             row["rule"],
             row["schedule"],
             f"{row['ranks']} × {row['threads']}" + " (sharing cores)" * row["crowded"],
-            f"{row['step'] * 1e6:,.0f}",
+            microseconds(row["step"]),
             f"{row['speedup']:.2f}x",
             f"{row['speedup_over_best']:.2f}x",
             f"{row['paper_model']:.2f}x" * (row["schedule"] == "synchronous" and row["ranks"] > 1),
-            f"{simulated * 1e6:,.0f} ({simulated / row['step'] - 1:+.0%})" if simulated else "",
+            f"{microseconds(simulated)} ({simulated / row['step'] - 1:+.0%})" if simulated else "",
         ]
-        lines.append("| " + " | ".join(cells) + " |")
-    return "\n".join(lines)
+
+    header = "Rule", "Schedule", "Ranks × threads", "µs a step", "Against one thread", "Against the best single process"
+    title = f"{result['network']}, batch {result['batch']}, on {jobs.hardware()}. Flags: `{' '.join(result['flags'])}`"
+    return f"{title}\n\n" + table([*header, "The paper's model", "Simulated µs"], map(cells, result["rows"]), 3)

@@ -23,6 +23,10 @@ class Workload:
         return Network.dense(self.sizes[0], self.sizes[1:-1], self.sizes[-1], ["relu"])
 
     @property
+    def libraries(self) -> tuple[str, ...]:
+        return "dfa", "jax", "torch", "cuda", "sklearn"
+
+    @property
     def rate(self) -> float:
         return 1e-3 if self.optimizer == "adam" else 0.02 if self.data != "random" else 1e-3
 

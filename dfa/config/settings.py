@@ -30,13 +30,22 @@ class Settings:
     """A default of None is worked out from the data and the other settings."""
 
     data: str = _setting("mnist14", str, "NAME|PATH", "mnist14, a folder of IDX files or an .npz file")
-    scale: str = _choice("auto", ("auto", "range", "none"), "auto centres and scales the inputs; range maps them to ±0.5")
+    scale: str = _choice(
+        "auto", ("auto", "range", "none"), "auto centres and scales the inputs; range maps them to ±0.5"
+    )
     validation: float = _setting(0.2, parse.fraction, "FRACTION", "the part of the training data held out")
-    redraw_validation: bool = _setting(False, parse.boolean, "", "draw a new validation set each epoch, as the paper does")
+    redraw_validation: bool = _setting(
+        False, parse.boolean, "", "draw a new validation set each epoch, as the paper does"
+    )
 
-    layers: tuple[int, ...] = _setting((100, 50, 30), parse.layer_widths, "WIDTHS", "hidden layers; 7x240 is seven of 240")
+    layers: tuple[int, ...] = _setting(
+        (100, 50, 30), parse.layer_widths, "WIDTHS", "hidden layers; 7x240 is seven of 240"
+    )
     activation: tuple[str, ...] = _setting(
-        ("relu",), parse.list_of(parse.one_of(ACTIVATIONS)), "NAME[,NAME…]", f"{', '.join(ACTIVATIONS)}: for all, or one each"
+        ("relu",),
+        parse.list_of(parse.one_of(ACTIVATIONS)),
+        "NAME[,NAME…]",
+        f"{', '.join(ACTIVATIONS)}: for all, or one each",
     )
     weight_scale: float = _setting(1.0, parse.positive, "X", "initial weights have deviation X / √inputs")
     init: str | None = _setting(None, str, "MODEL", "start from these tensors, feedback matrices included")
@@ -52,19 +61,27 @@ class Settings:
     )
     lr_schedule: str = _choice("linear", SCHEDULES, "all but constant warm up for 5%% of the run, then decay to 0")
     batch_size: int | str = _setting(32, parse.word_or("full", parse.integer(1)), "N|full", "samples in a step")
-    epochs: int | None = _setting(None, parse.integer(1), "N", "passes over the data (default: 10, more for small data)")
+    epochs: int | None = _setting(
+        None, parse.integer(1), "N", "passes over the data (default: 10, more for small data)"
+    )
     seed: int = _setting(0, parse.integer(0, 2**63 - 1), "N", "seed of the weights, the split and the shuffles")
 
-    micro_batches: int = _setting(1, parse.integer(1, 256), "M", "pipeline each batch in M parts; the update is the same")
+    micro_batches: int = _setting(
+        1, parse.integer(1, 256), "M", "pipeline each batch in M parts; the update is the same"
+    )
     delay: int = _setting(0, parse.integer(0, 1024), "D", "let the forward pass run up to D steps ahead of the errors")
     placement: str = _choice("paper", ("paper", "balanced"), "a slice a rank when ranks allow, or always equal shares")
     transport: str = _choice("auto", ("auto", "messages"), "auto uses an MPI shared-memory window where it can")
 
     device: str = _choice("auto", DEVICES, "auto prefers OpenCL")
-    kernels: str = _choice("auto", ("auto", "cpu", "gpu"), "the OpenCL kernels' shape; gpu also runs on a CPU, for tests")
+    kernels: str = _choice(
+        "auto", ("auto", "cpu", "gpu"), "the OpenCL kernels' shape; gpu also runs on a CPU, for tests"
+    )
     threads: int | None = _setting(None, parse.integer(1, 1024), "N", "for each rank (default: as many as pay off)")
     precision: str = _choice("float32", ("float32", "float64"), "of all arithmetic and stored weights")
-    trace: int = _setting(0, parse.integer(0, 10_000), "STEPS", "record this many steps of the last epoch in trace.json")
+    trace: int = _setting(
+        0, parse.integer(0, 10_000), "STEPS", "record this many steps of the last epoch in trace.json"
+    )
     out: str | None = _setting(None, str, "DIR", "the run folder (default: a new one under runs/)")
 
     def __post_init__(self) -> None:
@@ -76,7 +93,9 @@ class Settings:
         if self.delay and self.rule == "backprop":
             raise DfaError("--delay needs a rule with direct feedback; backprop pipelines with --micro-batches")
         if self.feedback_seed is not None and self.feedback == "aligned":
-            raise DfaError("--feedback-seed needs --feedback independent: an aligned B follows from the initial weights")
+            raise DfaError(
+                "--feedback-seed needs --feedback independent: an aligned B follows from the initial weights"
+            )
         if self.redraw_validation and not self.validation:
             raise DfaError("--redraw-validation needs --validation above 0")
 

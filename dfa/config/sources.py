@@ -19,11 +19,15 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.toml"))
 
 
-def add_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = None, without: Collection[str] = ()) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, only: Collection[str] | None = None, without: Collection[str] = ()
+) -> None:
     for setting in fields(Settings):
         if (only is None or setting.name in only) and setting.name not in without:
             about = setting.metadata
-            default = "" if setting.default is None or not about["metavar"] else f" (default: {as_text(setting.default)})"
+            default = (
+                "" if setting.default is None or not about["metavar"] else f" (default: {as_text(setting.default)})"
+            )
             form = {"metavar": about["metavar"]} if about["metavar"] else {"action": argparse.BooleanOptionalAction}
             parser.add_argument(flag(setting.name), help=about["help"] + default, **form)
     if only is None:
@@ -53,4 +57,6 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def as_toml(settings: Settings) -> str:
-    return tomli_w.dumps({name: value for name, value in asdict(settings).items() if value is not None and name != "out"})
+    return tomli_w.dumps(
+        {name: value for name, value in asdict(settings).items() if value is not None and name != "out"}
+    )

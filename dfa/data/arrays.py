@@ -11,7 +11,16 @@ from dfa import machine
 from dfa.data.samples import Samples, Splits
 from dfa.errors import DfaError
 
-_DAMAGE = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError, RuntimeError, TokenError, SyntaxError)
+_DAMAGE = (
+    ValueError,
+    EOFError,
+    zipfile.BadZipFile,
+    zlib.error,
+    NotImplementedError,
+    RuntimeError,
+    TokenError,
+    SyntaxError,
+)
 
 
 def read_npz(path: Path) -> Splits:
@@ -29,7 +38,9 @@ def read_npz(path: Path) -> Splits:
         raise DfaError(f"{path} must hold x_train and y_train, but holds {', '.join(names.values()) or 'nothing'}")
     return Splits(
         *(
-            Samples(f"{path} (x_{split})", arrays[f"x_{split}"], arrays.get(f"y_{split}")) if f"x_{split}" in arrays else None
+            Samples(f"{path} (x_{split})", arrays[f"x_{split}"], arrays.get(f"y_{split}"))
+            if f"x_{split}" in arrays
+            else None
             for split in ("train", "test")
         )
     )

@@ -73,7 +73,9 @@ def prepare(splits: Splits, settings: Settings, labels: Array | None = None) -> 
     found, classes = np.unique(class_labels(train), return_inverse=True)
     labels = found if labels is None else labels
     if not 2 <= len(labels) <= MOST_CLASSES:
-        raise DfaError(f"{train.origin}: classifying needs 2 to {MOST_CLASSES:,} classes, and the targets have {len(labels):,}")
+        raise DfaError(
+            f"{train.origin}: classifying needs 2 to {MOST_CLASSES:,} classes, and the targets have {len(labels):,}"
+        )
     held_out = stratified(classes, settings.validation, settings.seed)
     encoding = Encoding.fit(train, np.flatnonzero(~held_out), labels, settings.scale)
     scored = test is not None and test.targets is not None

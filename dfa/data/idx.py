@@ -1,13 +1,12 @@
 """A folder of IDX files, as MNIST is published."""
 
-import gzip
 import math
 import re
 import struct
-import zlib
 from pathlib import Path
 
 import numpy as np
+from isal import igzip, isal_zlib
 
 from dfa import machine
 from dfa.data.samples import Array, Samples, Splits
@@ -46,7 +45,7 @@ def read_idx_folder(folder: Path) -> Splits:
 
 def read_idx(path: Path) -> Array:
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        with igzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             zeros, code, axes = struct.unpack(">HBB", file.read(4))
             if zeros or code not in _TYPES or not 1 <= axes <= 8:
                 raise DfaError(f"{path} is not an IDX file. A failed download may have saved a web page in its place")
@@ -62,5 +61,5 @@ def read_idx(path: Path) -> Array:
             if file.read(1):
                 raise EOFError("it is longer than its header says")
             return array
-    except (EOFError, struct.error, zlib.error, gzip.BadGzipFile) as error:
+    except (EOFError, struct.error, isal_zlib.error, igzip.BadGzipFile) as error:
         raise DfaError(f"{path} is damaged: {error}") from None

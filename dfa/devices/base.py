@@ -92,7 +92,9 @@ class Device(ABC):
         """One block of a view, as an array that shares the host's memory."""
         size = self.dtype.itemsize
         offset = (block.offset + slot * view.tensor.slot_size) * size
-        return np.ndarray((len(view.rows), len(block.columns)), self.dtype, self.host, offset, (block.stride * size, size))
+        return np.ndarray(
+            (len(view.rows), len(block.columns)), self.dtype, self.host, offset, (block.stride * size, size)
+        )
 
     def read_steps(self, view: View, steps: range) -> Array:
         """The rows of several slots of a one-block tensor, one slot after another."""

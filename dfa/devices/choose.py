@@ -16,7 +16,9 @@ WORK_A_GPU_LAUNCH = 20_000_000
 """Multiply-adds that a few CPU cores do in the time that Python takes to launch a layer's GPU kernels."""
 
 
-def open_device(world: World, settings: Settings, formulas: Formulas, work: float, say: Callable[[str], None]) -> Device:
+def open_device(
+    world: World, settings: Settings, formulas: Formulas, work: float, say: Callable[[str], None]
+) -> Device:
     """`work` is the multiply-adds in an average layer's step. One rank on each host compiles first, for the others' cache."""
     threads = settings.threads or max(1, min(world.own_cores, int(work // WORK_A_THREAD)))
     turn = world.neighbours.index(world.rank)
@@ -37,7 +39,9 @@ def open_device(world: World, settings: Settings, formulas: Formulas, work: floa
     return world.attempt(lambda: first or open_own())
 
 
-def _open_opencl(settings: Settings, formulas: Formulas, threads: int, turn: int, prefer_gpu: bool, shared: bool) -> Device:
+def _open_opencl(
+    settings: Settings, formulas: Formulas, threads: int, turn: int, prefer_gpu: bool, shared: bool
+) -> Device:
     if shared:  # other ranks need the remaining cores
         os.environ.setdefault("POCL_DEVICES", "pthread basic" if threads > 1 else "basic")
         for name in "POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT":
@@ -62,4 +66,6 @@ def _open_opencl(settings: Settings, formulas: Formulas, threads: int, turn: int
         except (DfaError, runtime.cl.Error) as error:
             problems.append(str(error))
     kind = settings.device.removeprefix("opencl:").upper() + " " if settings.device in kinds else ""
-    raise DfaError(f"{problems[0] if problems else f'no OpenCL {kind}device was found'}. `python -m dfa.doctor` names the fix")
+    raise DfaError(
+        f"{problems[0] if problems else f'no OpenCL {kind}device was found'}. `python -m dfa.doctor` names the fix"
+    )

@@ -116,7 +116,9 @@ class View(NamedTuple):
         blocks = list(self.blocks())
         base = slot * self.tensor.slot_size
         last = blocks[-1]
-        return slice(base + blocks[0].offset, base + last.offset + (len(self.rows) - 1) * last.stride + len(last.columns))
+        return slice(
+            base + blocks[0].offset, base + last.offset + (len(self.rows) - 1) * last.stride + len(last.columns)
+        )
 
 
 class Arena:

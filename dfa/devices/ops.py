@@ -60,7 +60,15 @@ class Matmul:
             case Optimize(state, factors):
                 finish = Optimize(tuple(view.cut(rows, columns) for view in state), factors)
         start = self.start and self.start.cut(rows if len(self.start.rows) > 1 else None, columns)
-        return Matmul(self.out.cut(rows, columns), self.a.cut(rows), self.b.cut(None, columns), start, finish, self.lag, self.scaling)
+        return Matmul(
+            self.out.cut(rows, columns),
+            self.a.cut(rows),
+            self.b.cut(None, columns),
+            start,
+            finish,
+            self.lag,
+            self.scaling,
+        )
 
     def reads(self) -> list[View]:
         return [self.a, self.b] + ([self.start] if self.start else [])

@@ -25,7 +25,9 @@ class Buffers:
 
     def output(self, layer: int) -> View:
         """A block for each slice, so that each is one message."""
-        return self._batch(("output", layer), [piece.width for piece in self.schedule.placement.layers[layer]], self._ring)
+        return self._batch(
+            ("output", layer), [piece.width for piece in self.schedule.placement.layers[layer]], self._ring
+        )
 
     def input(self, piece: Slice) -> View:
         """The output of the layer below, or the gathered samples."""
@@ -56,7 +58,9 @@ class Buffers:
         return self._batch("joined", [self.schedule.network.outputs], 1)
 
     def gradient(self, piece: Slice) -> View:
-        return self._reserved(("gradient", piece), self.schedule.network.layers[piece.layer].inputs + 1, self._panels(piece), 1)
+        return self._reserved(
+            ("gradient", piece), self.schedule.network.layers[piece.layer].inputs + 1, self._panels(piece), 1
+        )
 
     def ones(self) -> View:
         """The input that a bias multiplies."""
@@ -87,7 +91,9 @@ class Buffers:
         return self._device.panels(self.schedule.network.layers[piece.layer].inputs, piece.width, self.schedule.batch)
 
     def _batch(self, key: Hashable, widths: Sequence[int], slots: int) -> View:
-        return self._reserved(key, self.schedule.batch, [Panel(width, row_stride(max(widths))) for width in widths], slots)
+        return self._reserved(
+            key, self.schedule.batch, [Panel(width, row_stride(max(widths))) for width in widths], slots
+        )
 
     def _table(self, key: Hashable, rows: int, width: int, slots: int) -> View:
         return self._reserved(key, rows, [Panel(width, width)], slots)

@@ -26,7 +26,9 @@ def measure_costs(device: Device, network: Network, batch: int, rule: str) -> Co
     times = time_layers(device, stand_in, rows, rule)
 
     def scaled(index: int, layer: Layer, work: float) -> Cost:
-        likeness = min(range(len(stand_in.layers)), key=lambda i: (_distance(stand_in.layers[i], layer), abs(i - index)))
+        likeness = min(
+            range(len(stand_in.layers)), key=lambda i: (_distance(stand_in.layers[i], layer), abs(i - index))
+        )
         factor = work / sample_work[likeness] * batch / rows
         return Cost(*(seconds * factor for seconds in times.layers[likeness]))
 
@@ -41,7 +43,9 @@ def _distance(one: Layer, other: Layer) -> float:
 
 def time_layers(device: Device, network: Network, batch: int, rule: str) -> Costs:
     schedule = Schedule(network, place(network, 1), batch, rule)
-    times = {(task.kind, task.piece and task.piece.layer): seconds for task, seconds in time_tasks(device, schedule).items()}
+    times = {
+        (task.kind, task.piece and task.piece.layer): seconds for task, seconds in time_tasks(device, schedule).items()
+    }
     kinds = "forward", "backward", "update"
     layers = [Cost(*(times.get((kind, index), 0.0) for kind in kinds)) for index in range(len(network.layers))]
     return Costs(network, layers, times["score", None])
@@ -53,7 +57,11 @@ def time_tasks(device: Device, schedule: Schedule, rank: int = 0, budget: float 
     job = Job(schedule, samples, [0.0] * len(network.layers))
     (sweep,) = Worker(World(rank), device, [job], np.ones((2, network.inputs))).sweeps
     order = np.arange(samples, dtype=np.int32) % schedule.batch
-    sweep.begin(np.ones((schedule.batch, network.inputs), np.uint8), np.zeros((schedule.batch, network.outputs), device.dtype), order)
+    sweep.begin(
+        np.ones((schedule.batch, network.inputs), np.uint8),
+        np.zeros((schedule.batch, network.outputs), device.dtype),
+        order,
+    )
     sweep.set_rates(0, np.ones(_MOST_REPEATS))
 
     def clock(program: Program, lag: int, repeats: int) -> float:

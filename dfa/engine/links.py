@@ -28,7 +28,9 @@ class Messages:
             made[source] += 1
             if world.rank == source or world.rank in readers:
                 spans = map(buffers.place_of(value).span, self._slots)
-                self._transfers[value] = [world.connect(Route(device.host[s], source, readers, made[source])) for s in spans]
+                self._transfers[value] = [
+                    world.connect(Route(device.host[s], source, readers, made[source])) for s in spans
+                ]
 
     def calls(self, action: Start | Wait) -> list[Callable[[], object]]:
         """What does this action, for each slot of the rank's ring."""

@@ -37,8 +37,20 @@ class Lowering:
         if piece.layer == 0 and below.tensor.copies:
             yield Gather(below, self.buffers.scaling())
         activation = self.schedule.network.layers[piece.layer].activation
-        finish = Activate(activation, self.buffers.delta(piece).cut(rows) if self.schedule.rule else None) if activation else None
-        yield Matmul(self.buffers.output(piece.layer).cut(rows, piece.neurons), below, own.weight, own.bias, finish, 0, self._scaling(below))
+        finish = (
+            Activate(activation, self.buffers.delta(piece).cut(rows) if self.schedule.rule else None)
+            if activation
+            else None
+        )
+        yield Matmul(
+            self.buffers.output(piece.layer).cut(rows, piece.neurons),
+            below,
+            own.weight,
+            own.bias,
+            finish,
+            0,
+            self._scaling(below),
+        )
 
     def _score(self, rows: range) -> Iterator[Op]:
         """e = (softmax(a_N) - y) / n"""
@@ -63,7 +75,15 @@ class Lowering:
         for part, inputs in (own.bias_row, self.buffers.ones()), (own.weight_rows, below):
             so_far = self.buffers.gradient(piece).cut(part) if rows.start else None
             if rows.stop < self.schedule.batch:
-                yield Matmul(self.buffers.gradient(piece).cut(part), inputs.cut(rows).T, delta, so_far, None, lag, self._scaling(inputs))
+                yield Matmul(
+                    self.buffers.gradient(piece).cut(part),
+                    inputs.cut(rows).T,
+                    delta,
+                    so_far,
+                    None,
+                    lag,
+                    self._scaling(inputs),
+                )
             else:
                 step = Optimize(tuple(state.cut(part) for state in own.state), factors)
                 yield Matmul(own.stacked.cut(part), inputs.cut(rows).T, delta, so_far, step, lag, self._scaling(inputs))

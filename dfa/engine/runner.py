@@ -27,7 +27,9 @@ class Bound(NamedTuple):
 
 
 class Runner:
-    def __init__(self, rank: int, device: Device, schedule: Schedule, ops: Mapping[Task, list[Op]], link: Link | None) -> None:
+    def __init__(
+        self, rank: int, device: Device, schedule: Schedule, ops: Mapping[Task, list[Op]], link: Link | None
+    ) -> None:
         self._rank, self._device, self._schedule, self._ops, self._link = rank, device, schedule, ops, link
         self._slots = ring_slots(schedule, rank)
         if isinstance(link, Mail):

@@ -49,7 +49,9 @@ class Sweep:
 
     def __init__(self, worker: Worker, job: Job, arena: Arena) -> None:
         self.schedule, self._worker = job.schedule, worker
-        self.buffers = Buffers(job.schedule, worker.world.rank, worker.device, arena, ceil_div(job.samples, job.schedule.batch))
+        self.buffers = Buffers(
+            job.schedule, worker.world.rank, worker.device, arena, ceil_div(job.samples, job.schedule.batch)
+        )
         lowering = Lowering(self.buffers, worker.parameters, job.rates)
         self._ops = {task: list(lowering.ops(task)) for task in job.schedule.tasks[worker.world.rank]}
         self._ops = self._ops if job.computes else dict.fromkeys(self._ops, [])
@@ -90,7 +92,9 @@ class Sweep:
 
 
 class Worker:
-    def __init__(self, world: World, device: Device, jobs: Sequence[Job], scaling: Array, transport: str = "auto") -> None:
+    def __init__(
+        self, world: World, device: Device, jobs: Sequence[Job], scaling: Array, transport: str = "auto"
+    ) -> None:
         """All jobs share the first one's network and placement, and its weights."""
         self.world, self.device = world, device
         first = jobs[0].schedule
@@ -103,7 +107,9 @@ class Worker:
         buffers = [sweep.buffers for sweep in self.sweeps]
         mail = open_mail(world, device, buffers) if transport == "auto" else None
         self.uses_mail = mail is not None
-        links: Sequence[Link | None] = mail or [Messages(world, device, each) if world.size > 1 else None for each in buffers]
+        links: Sequence[Link | None] = mail or [
+            Messages(world, device, each) if world.size > 1 else None for each in buffers
+        ]
         for sweep, link in zip(self.sweeps, links, strict=True):
             sweep.bind(scaling, link)
 
@@ -129,7 +135,11 @@ class Worker:
                 yield values
 
     def _view(self, name: str, piece: Slice, portion: Slice) -> View:
-        return self.parameters[piece].named()[name].cut(None, range(portion.start - piece.start, portion.stop - piece.start))
+        return (
+            self.parameters[piece]
+            .named()[name]
+            .cut(None, range(portion.start - piece.start, portion.stop - piece.start))
+        )
 
     def _portions(self, name: str, layers: Sequence[int] | None = None) -> Iterator[tuple[Slice, Slice]]:
         for layer in range(len(self.network.layers)) if layers is None else layers:

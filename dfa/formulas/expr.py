@@ -78,7 +78,7 @@ class Expr:
 
 
 _NUMPY: dict[str, Callable[..., Any]] = {
-    **{op: getattr(np, op) for op in "add multiply negative divide power maximum exp log sqrt tanh".split()},
+    **{op: getattr(np, op) for op in ["add", "multiply", "negative", "divide", "power", "maximum", "exp", "log", "sqrt", "tanh"]},
     "greater": lambda a, b: np.greater(a, b).astype(np.result_type(a, b)),
     "where": lambda condition, a, b: np.where(condition != 0, a, b).astype(np.result_type(condition, a, b), copy=False),
 }

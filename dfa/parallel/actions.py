@@ -49,7 +49,9 @@ def actions(schedule: Schedule, rank: int, fuse: bool = True) -> list[Action]:
     sent = [value for task in tasks for value in schedule.makes(task) if value in schedule.readers]
     awaited: dict[Value, int] = {}  # the least lag at which each is needed; tasks that trail further find it here
     for task in tasks:
-        awaited |= {v: min(task.lag, awaited.get(v, task.lag)) for v in schedule.needs(task) if schedule.maker(v) != rank}
+        awaited |= {
+            v: min(task.lag, awaited.get(v, task.lag)) for v in schedule.needs(task) if schedule.maker(v) != rank
+        }
     result: list[Action] = []
     if sent:
         result.append(Wait(sent, ring_slots(schedule, rank)))

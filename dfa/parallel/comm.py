@@ -111,7 +111,11 @@ class MpiWorld(World):
         comm = self._node.Split(0 if shares else MPI.UNDEFINED)
         if not shares:
             return own
-        return _window(comm, size, None if own is None else own.reshape(-1).view(np.uint8)).view(layout[1]).reshape(layout[0])
+        return (
+            _window(comm, size, None if own is None else own.reshape(-1).view(np.uint8))
+            .view(layout[1])
+            .reshape(layout[0])
+        )
 
     def shared_zeros(self, size: int) -> Array | None:
         if len(self.neighbours) < self.size or not self._comm.bcast(size < _shared_room()):

@@ -48,8 +48,16 @@ def simulate(schedule: Schedule, seconds: Callable[[int, Task], float], cluster:
 
 
 class _Walk:
-    def __init__(self, schedule: Schedule, seconds: Callable[[int, Task], float], cluster: Cluster, itemsize: int, steps: int) -> None:
-        self._schedule, self._seconds, self._cluster, self._itemsize, self._steps = schedule, seconds, cluster, itemsize, steps
+    def __init__(
+        self, schedule: Schedule, seconds: Callable[[int, Task], float], cluster: Cluster, itemsize: int, steps: int
+    ) -> None:
+        self._schedule, self._seconds, self._cluster, self._itemsize, self._steps = (
+            schedule,
+            seconds,
+            cluster,
+            itemsize,
+            steps,
+        )
         self.clocks = [0.0] * schedule.placement.ranks
         self.errors = [0.0] * steps
         """When each step's error was known."""
@@ -100,10 +108,15 @@ class _Walk:
             yield False, key
             return
         # Down a tree, a reader may relay to others, so it too needs them all to have posted.
-        while key not in self._arrivals or ((sends or len(readers) > DIRECT_READERS) and len(self._posted[key]) < len(readers)):
+        while key not in self._arrivals or (
+            (sends or len(readers) > DIRECT_READERS) and len(self._posted[key]) < len(readers)
+        ):
             yield True, key
         if not sends:
-            self.clocks[rank] = max(self.clocks[rank], self._arrivals[key][rank]) + self._bytes(value) / self._cluster.local.bandwidth / 2
+            self.clocks[rank] = (
+                max(self.clocks[rank], self._arrivals[key][rank])
+                + self._bytes(value) / self._cluster.local.bandwidth / 2
+            )
 
     def _bytes(self, value: Value) -> int:
         return len(self._schedule.micro_rows[value.micro]) * self._schedule.widths(value)[1] * self._itemsize
@@ -118,7 +131,9 @@ class _Walk:
             if remote is None or reader // ranks_a_host == host:
                 arrivals[reader] = self.clocks[rank] + local.latency
             elif len(readers) > DIRECT_READERS:
-                arrivals[reader] = self.clocks[rank] + len(readers).bit_length() * (remote.latency + size / remote.bandwidth)
+                arrivals[reader] = self.clocks[rank] + len(readers).bit_length() * (
+                    remote.latency + size / remote.bandwidth
+                )
             else:
                 self._port_free[host] = max(self._port_free[host], self.clocks[rank]) + size / remote.bandwidth
                 arrivals[reader] = self._port_free[host] + remote.latency

@@ -43,7 +43,9 @@ class World:
         """Each rank's host."""
         self.neighbours = [other for other, (name, _) in nodes.items() if name == nodes[rank][0]]
         """The ranks on this host."""
-        self.node_cores = int(min(len(frozenset().union(*(nodes[r][1] for r in self.neighbours))), machine.core_quota()))
+        self.node_cores = int(
+            min(len(frozenset().union(*(nodes[r][1] for r in self.neighbours))), machine.core_quota())
+        )
         self.crowded = len(self.neighbours) > self.node_cores
         self.own_cores = max(1, min(len(own), self.node_cores // len(self.neighbours)))
 

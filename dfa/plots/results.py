@@ -15,29 +15,57 @@ Result = dict[str, Any]
 
 def plot_result(path: Path, out: Path) -> list[Path]:
     result = read_json(path)
-    plotters: dict[str, Callable[[Result, Path], list[Path]]] = {"speedup": _speedup, "simulated": _simulated, "peers": _peers}
+    plotters: dict[str, Callable[[Result, Path], list[Path]]] = {
+        "speedup": _speedup,
+        "simulated": _simulated,
+        "peers": _peers,
+    }
     if str(result.get("kind")) not in plotters:
         raise DfaError(f"{path} is not a result of dfa.bench")
     return plotters[result["kind"]](result, out / f"{path.stem}.png")
 
 
 def _speedup(result: Result, path: Path) -> list[Path]:
-    figure, (axes,) = panels(f"Speed-up of {result['network']}, batch {result['batch']}\n{result['hardware']}", size=(8, 4))
+    figure, (axes,) = panels(
+        f"Speed-up of {result['network']}, batch {result['batch']}\n{result['hardware']}", size=(8, 4)
+    )
     rows = result["rows"]
     parallel = [row for row in rows if row["ranks"] > 1]
     for index, (rule, schedule) in enumerate(dict.fromkeys((row["rule"], row["schedule"]) for row in parallel)):
         own = [row for row in parallel if (row["rule"], row["schedule"]) == (rule, schedule)]
         ranks = [1, *(row["ranks"] for row in own)]
-        axes.plot(ranks, [1, *(row["speedup"] for row in own)], "o-", color=colour(index), label=f"{rule}, {schedule}: measured")
+        axes.plot(
+            ranks,
+            [1, *(row["speedup"] for row in own)],
+            "o-",
+            color=colour(index),
+            label=f"{rule}, {schedule}: measured",
+        )
         if schedule == "synchronous":
-            axes.plot(ranks, [1, *(row["paper_model"] for row in own)], ":", color=colour(index), label=f"{rule}: the paper's model")
+            axes.plot(
+                ranks,
+                [1, *(row["paper_model"] for row in own)],
+                ":",
+                color=colour(index),
+                label=f"{rule}: the paper's model",
+            )
     best = max((row for row in rows if row["ranks"] == 1), key=lambda row: row["speedup"])
     if best["threads"] > 1:
-        axes.axhline(best["speedup"], color="black", linewidth=0.8, label=f"{best['rule']}, one process of {best['threads']} threads: measured")
+        axes.axhline(
+            best["speedup"],
+            color="black",
+            linewidth=0.8,
+            label=f"{best['rule']}, one process of {best['threads']} threads: measured",
+        )
     most = max(row["ranks"] for row in rows)
     if crowded := [row["ranks"] for row in parallel if row["crowded"]]:
         axes.axvspan(min(crowded) - 0.5, most + 0.5, color="black", alpha=0.05, label="more ranks than cores")
-    axes.set(xlabel="ranks", ylabel="speed-up over one thread of the same rule", ylim=(0, None), xticks=sorted({row["ranks"] for row in rows}))
+    axes.set(
+        xlabel="ranks",
+        ylabel="speed-up over one thread of the same rule",
+        ylim=(0, None),
+        xticks=sorted({row["ranks"] for row in rows}),
+    )
     figure.legend(loc="outside right center")
     return [save(figure, path)]
 
@@ -50,10 +78,21 @@ def _simulated(result: Result, path: Path) -> list[Path]:
         rows = [row for row in result["rows"] if row["machine"] == machine]
         for index, curve in enumerate(dict.fromkeys(row["curve"] for row in rows)):
             points = [(row["ranks"], row["speedup"]) for row in rows if row["curve"] == curve]
-            panel.plot(*zip(*points, strict=True), "o--", fillstyle="none", markersize=4, color=colour(index), label=f"{curve} (simulated)")
-        panel.plot(*zip(*result["paper_model"], strict=True), ":", color="black", label="the paper's model (free messages)")
+            panel.plot(
+                *zip(*points, strict=True),
+                "o--",
+                fillstyle="none",
+                markersize=4,
+                color=colour(index),
+                label=f"{curve} (simulated)",
+            )
+        panel.plot(
+            *zip(*result["paper_model"], strict=True), ":", color="black", label="the paper's model (free messages)"
+        )
         logarithmic(panel, "xy", 2)
-        panel.set(title=machine + f", {result['ranks_a_host']} ranks a host" * bool(result["wires"][machine]), xlabel="ranks")
+        panel.set(
+            title=machine + f", {result['ranks_a_host']} ranks a host" * bool(result["wires"][machine]), xlabel="ranks"
+        )
     axes[0].set_ylabel("speed-up over one thread")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return [save(figure, path)]
@@ -62,11 +101,19 @@ def _simulated(result: Result, path: Path) -> list[Path]:
 def _peers(result: Result, path: Path) -> list[Path]:
     made = []
     if rows := result.get("standard", []) + result.get("convolution", []):
-        figure, (axes,) = panels(f"Time for a DFA step, as a multiple of ours (lower is faster)\n{result['hardware']}", size=(9, 4.6))
+        figure, (axes,) = panels(
+            f"Time for a DFA step, as a multiple of ours (lower is faster)\n{result['hardware']}", size=(9, 4.6)
+        )
         names = list(dict.fromkeys(name for row in rows for name in row["step"]["dfa"] if name != "dfa (NumPy)"))
         for index, name in enumerate(names):
             ratios = [row["step"]["dfa"].get(name, np.nan) / row["step"]["dfa"]["dfa"] for row in rows]
-            bars = axes.barh(np.arange(len(rows)) + (index - (len(names) - 1) / 2) * 0.2, ratios, 0.19, color=colour(index), label=name)
+            bars = axes.barh(
+                np.arange(len(rows)) + (index - (len(names) - 1) / 2) * 0.2,
+                ratios,
+                0.19,
+                color=colour(index),
+                label=name,
+            )
             ours = [f"{row['step']['dfa']['dfa'] * 1e6:,.0f} µs" for row in rows]
             axes.bar_label(bars, [f"{ratio:.1f}x" for ratio in ratios] if index else ours, padding=2, fontsize=7)
         axes.set_yticks(range(len(rows)), [row["workload"] for row in rows])
@@ -78,7 +125,13 @@ def _peers(result: Result, path: Path) -> list[Path]:
         figure, grid = panels(f"DFA's speed against size\n{result['hardware']}", 1, len(sweeps), size=(3.6, 3.4))
         for panel, (across, points) in zip(grid, sweeps.items(), strict=True):
             for index, name in enumerate(points[0]["seconds"]):
-                panel.plot([p["size"] for p in points], [p["seconds"][name] * 1e3 for p in points], "o-", color=colour(index), label=name)
+                panel.plot(
+                    [p["size"] for p in points],
+                    [p["seconds"][name] * 1e3 for p in points],
+                    "o-",
+                    color=colour(index),
+                    label=name,
+                )
             logarithmic(panel, "xy")
             panel.set(xlabel=across, ylabel="ms an epoch" if across == "samples" else "ms a step")
         grid[0].legend()

@@ -58,10 +58,14 @@ def _curves(folders: Sequence[RunFolder], path: Path) -> Path:
         score = columns[f"{split}_{quality}"] * (100 if quality == "accuracy" else 1)
         label += f" (mean and range of {len(group)} seeds)" * (len(group) > 1)
         across = np.arange(1, epochs + 1), columns["train_seconds"].mean(axis=0).cumsum()
-        for panel, (values, x) in zip(axes, [(v, x) for v in (score, columns["train_loss"]) for x in across], strict=True):
+        for panel, (values, x) in zip(
+            axes, [(v, x) for v in (score, columns["train_loss"]) for x in across], strict=True
+        ):
             panel.plot(x, values.mean(axis=0), color=colour(index), label=label, marker="." if epochs < 40 else "")
             panel.fill_between(x, values.min(axis=0), values.max(axis=0), color=colour(index), alpha=0.2, linewidth=0)
-        axes[0].set_ylabel(f"{'validation' if split == 'val' else 'training'} {quality}" + " (%)" * (quality == "accuracy"))
+        axes[0].set_ylabel(
+            f"{'validation' if split == 'val' else 'training'} {quality}" + " (%)" * (quality == "accuracy")
+        )
     axes[2].set(ylabel="training loss", xlabel="epoch")
     axes[3].set_xlabel("seconds of training")
     logarithmic(axes[2], "y")
@@ -77,7 +81,9 @@ def _rank_panel(title: str, labels: Sequence[str], activities: Sequence[str]) ->
     axes.set_yticks(range(0, len(labels), every), labels[::every])
     axes.set_ylim(len(labels) - 0.4, -0.6)
     axes.grid(axis="y", visible=False)
-    figure.legend(handles=[Patch(color=ACTIVITIES[name], label=name) for name in activities], loc="outside lower center", ncols=6)
+    figure.legend(
+        handles=[Patch(color=ACTIVITIES[name], label=name) for name in activities], loc="outside lower center", ncols=6
+    )
     return figure, axes
 
 
@@ -100,7 +106,9 @@ def _timeline(events: list[dict[str, Any]], name: str, path: Path) -> Path:
     for event in events:
         if event["ph"] == "X":
             spans.setdefault((event["tid"], event["cat"]), []).append((event["ts"] / 1e3, event["dur"] / 1e3))
-    figure, axes = _rank_panel(f"Timeline: {name}", labels, [kind for kind in ACTIVITIES if any(kind == key[1] for key in spans)])
+    figure, axes = _rank_panel(
+        f"Timeline: {name}", labels, [kind for kind in ACTIVITIES if any(kind == key[1] for key in spans)]
+    )
     for (rank, kind), bars in spans.items():
         axes.broken_barh(bars, (rank - 0.4, 0.8), facecolor=ACTIVITIES[kind], edgecolor="white", linewidth=0.2)
     axes.set_xlabel("milliseconds")

@@ -30,7 +30,9 @@ def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
-def panels(title: str, rows: int = 1, columns: int = 1, size: tuple[float, float] = (4.4, 3.2), **options: Any) -> tuple[Figure, list[Axes]]:
+def panels(
+    title: str, rows: int = 1, columns: int = 1, size: tuple[float, float] = (4.4, 3.2), **options: Any
+) -> tuple[Figure, list[Axes]]:
     figure = Figure((max(6.4, size[0] * columns), size[1] * rows + 0.4), layout="constrained")
     figure.suptitle(title)
     return figure, list(figure.subplots(rows, columns, squeeze=False, **options).flat)

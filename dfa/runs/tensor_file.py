@@ -17,7 +17,12 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 def write_tensors(
-    path: Path, shapes: Shapes, dtype: np.dtype, metadata: Mapping[str, str], parts: Iterable[Array], durable: bool = False
+    path: Path,
+    shapes: Shapes,
+    dtype: np.dtype,
+    metadata: Mapping[str, str],
+    parts: Iterable[Array],
+    durable: bool = False,
 ) -> None:
     """`parts` are the tensors' rows, in the order of `shapes`."""
     header: dict[str, object] = {"__metadata__": metadata}

@@ -42,8 +42,12 @@ class Console:
         rate = f"{rates[0]:.3g}" + f" to {rates[-1]:.3g}" * (len(rates) > 1)
         pipeline = f", {len(schedule.micro_rows)} micro-batches" * (settings.micro_batches > 1)
         pipeline += f", delay {settings.delay}" * (settings.delay > 0)
-        self.say(f"rule     {rule}, {settings.optimizer} at {rate} ({settings.lr_schedule}), batch {schedule.batch}{pipeline}")
-        for device in dict.fromkeys(world.gather_all(f"{worker.device.name}, {_count(worker.device.threads, 'thread')} a rank")):
+        self.say(
+            f"rule     {rule}, {settings.optimizer} at {rate} ({settings.lr_schedule}), batch {schedule.batch}{pipeline}"
+        )
+        for device in dict.fromkeys(
+            world.gather_all(f"{worker.device.name}, {_count(worker.device.threads, 'thread')} a rank")
+        ):
             self.say(f"device   {device}")
         for rank in range(world.size):
             self.say(f"rank {rank:<3} {worker.placement.describe(rank)}")
@@ -65,7 +69,11 @@ class Console:
     def progress(self, epoch: int, epochs: int, done: float, loss: float) -> None:
         if self._live:
             filled = round(done * _BAR)
-            print(f"\repoch {epoch}/{epochs} [{'#' * filled:<{_BAR}}] {done:4.0%}  loss {loss:.4f}\x1b[K", end="", flush=True)
+            print(
+                f"\repoch {epoch}/{epochs} [{'#' * filled:<{_BAR}}] {done:4.0%}  loss {loss:.4f}\x1b[K",
+                end="",
+                flush=True,
+            )
         elif done < 1 and perf_counter() - self._last > _QUIET_SECONDS:
             self.say(f"  ... {done:.0%} of epoch {epoch}, loss {loss:.4f}")
 

@@ -80,7 +80,9 @@ class Loop:
             else:
                 sweep.runner.run(leg)
             loss = float(sweep.results(leg)[:, 0].mean(dtype=float)) if run.worker.is_helper else 0.0
-            loss, seconds = self._world.largest(np.array([math.inf if math.isnan(loss) else loss, perf_counter() - began]))
+            loss, seconds = self._world.largest(
+                np.array([math.inf if math.isnan(loss) else loss, perf_counter() - began])
+            )
             done, self.steps = leg.stop, self.steps + len(leg)
             self._check(loss)
             if len(leg) == self._leg:
@@ -90,7 +92,9 @@ class Loop:
 
     def _check(self, loss: float) -> None:
         if not loss < DIVERGED_LOSS:
-            raise SharedError(f"the loss diverged (to {loss:.3g} by step {self.steps:,}). Lower --lr, or scale the inputs")
+            raise SharedError(
+                f"the loss diverged (to {loss:.3g} by step {self.steps:,}). Lower --lr, or scale the inputs"
+            )
 
     def _score(self, results: Array | None, arrays: Arrays, order: Order) -> Score:
         """The helper's results, as a score on every rank."""

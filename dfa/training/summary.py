@@ -51,5 +51,3 @@ def summarise(run: Run, loop: Loop, test: Score) -> dict[str, Any]:
         "rank_seconds": ranks,
     }
     return {name: None if isinstance(value, float) and math.isnan(value) else value for name, value in summary.items()}
-
-

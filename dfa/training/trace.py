@@ -18,7 +18,11 @@ def traced_leg(worker: Worker, sweep: Sweep, leg: range, steps: int) -> str:
     origin = world.gather_all(perf_counter())[world.neighbours[0]]
     sweep.runner.run(leg, events := [])
     own: list[dict[str, Any]] = [
-        {"ph": "M", "name": "thread_name", "args": {"name": f"rank {world.rank}: {worker.placement.describe(world.rank)}"}}
+        {
+            "ph": "M",
+            "name": "thread_name",
+            "args": {"name": f"rank {world.rank}: {worker.placement.describe(world.rank)}"},
+        }
     ]
     for action, tick, began, ended in events:
         task = action.tasks[0] if isinstance(action, Compute) else None

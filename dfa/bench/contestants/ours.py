@@ -33,7 +33,9 @@ class Ours(Contestant):
             device=device,
             threads=int(threads) if threads else None,
         )
-        data = prepare(Splits(Samples("", task.images, task.labels), None), self._settings, np.arange(workload.sizes[-1]))
+        data = prepare(
+            Splits(Samples("", task.images, task.labels), None), self._settings, np.arange(workload.sizes[-1])
+        )
         self._run = Run.build(World(), self._settings, self._console, data)
 
     def epoch(self, epoch: int) -> Callable[[], object]:
@@ -52,4 +54,6 @@ class Ours(Contestant):
         return partial(predictor.outputs, Arrays(len(images), images))  # type: ignore[return-value]
 
     def _tensor(self, name: str, piece: Slice) -> Array:
-        return np.concatenate(list(self._run.worker.collect(name, piece.layer))).squeeze(axis=1 if name == "bias" else ())[piece.start : piece.stop]
+        return np.concatenate(list(self._run.worker.collect(name, piece.layer))).squeeze(
+            axis=1 if name == "bias" else ()
+        )[piece.start : piece.stop]

@@ -13,7 +13,13 @@ from typing import Any, NamedTuple
 from dfa.bench.contestants.base import Contestant, Task
 from dfa.devices.base import Array
 
-_CLASSES = {"dfa": "ours.Ours", "jax": "with_jax.Jax", "torch": "with_torch.Torch", "sklearn": "with_sklearn.Sklearn"}
+_CLASSES = {
+    "dfa": "ours.Ours",
+    "jax": "with_jax.Jax",
+    "torch": "with_torch.Torch",
+    "cuda": "with_cuda.Cuda",
+    "sklearn": "with_sklearn.Sklearn",
+}
 
 
 class Entry(NamedTuple):
@@ -27,7 +33,9 @@ class Entry(NamedTuple):
 
 def create(entry: Entry, task: Task) -> Contestant:
     module, name = _CLASSES[entry.library].split(".")
-    contestant: Contestant = getattr(importlib.import_module(f"dfa.bench.contestants.{module}"), name)(task, entry.variant)
+    contestant: Contestant = getattr(importlib.import_module(f"dfa.bench.contestants.{module}"), name)(
+        task, entry.variant
+    )
     return contestant
 
 
@@ -70,6 +78,7 @@ def enter(entry: Entry, task: Task) -> None:
 
 def leave(entry: Entry, rule: str) -> None:
     del _entered[entry, rule]
+    _predictors.clear()
 
 
 def time_epoch(entry: Entry, rule: str, epoch: int) -> float:
@@ -90,7 +99,3 @@ def time_prediction(entry: Entry, rule: str, images: Array) -> float:
         run()
         calls += 1
     return (perf_counter() - began) / calls
-
-
-def predict(entry: Entry, rule: str, images: Array) -> Array:
-    return _entered[entry, rule].predictor(images)()

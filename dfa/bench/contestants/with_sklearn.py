@@ -26,7 +26,9 @@ class Sklearn(Contestant):
         order = task.order(epoch)
         inputs, labels = self._inputs[order], task.labels[order]
         if epoch:
-            self._model._optimizer.learning_rate = self._model._optimizer.learning_rate_init = float(task.rates(epoch).mean())
+            self._model._optimizer.learning_rate = self._model._optimizer.learning_rate_init = float(
+                task.rates(epoch).mean()
+            )
 
         def run() -> None:
             with self._pools.limit(limits=self._threads):

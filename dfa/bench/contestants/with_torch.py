@@ -4,6 +4,7 @@ Gradients are written out by hand, which is faster than autograd for both rules.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -14,22 +15,26 @@ from dfa.devices.base import Array
 
 
 class Torch(Contestant):
-    def __init__(self, task: Task, variant: str) -> None:
+    def __init__(self, task: Task, variant: str, device: str = "cpu") -> None:
         """Variants are `eager` or `compile`, then a thread count."""
         mode, threads = variant.split()
-        self._task, self._threads, self._compiled = task, int(threads), mode == "compile"
+        self._task, self._threads = task, int(threads)
         torch.set_flush_denormal(True)
         torch.set_grad_enabled(False)
-        self._weights = [torch.tensor(w) for w in task.weights()]
-        self._biases = [torch.zeros(len(w)) for w in self._weights]
+        self._on = partial(torch.as_tensor, device=device)
+        self._weights = [self._on(w) for w in task.weights()]
+        self._biases = [w.new_zeros(len(w)) for w in self._weights]
         self._params = self._weights + self._biases
-        self._feedback = [torch.tensor(matrix) for matrix in task.feedback()]
-        self._inputs, self._labels = torch.from_numpy(task.scaled(task.images)), torch.tensor(task.labels).long()
+        self._feedback = [self._on(matrix) for matrix in task.feedback()]
+        self._inputs, self._labels = self._on(task.scaled(task.images)), self._on(task.labels.astype(int))
         self._adam = task.workload.optimizer == "adam"
         self._moments = [[torch.zeros_like(p) for p in self._params] for _ in range(2 * self._adam)]
-        self._counts = [torch.zeros(()) for _ in self._params]
-        options = {"cpp.dynamic_threads": True, "cpp_wrapper": True}
-        self._step = torch.compile(self._plain_step, fullgraph=True, dynamic=False, options=options) if self._compiled else self._fused_step
+        self._counts = [p.new_zeros(()) for p in self._params]
+        self._step: Callable[..., None] = self._fused_step
+        if mode == "compile":
+            compiler = torch.compile(fullgraph=True, dynamic=False, options={"cpp.dynamic_threads": True})
+            torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1000
+            self._step = compiler(self._plain_step)
 
     def _forward(self, x: Tensor) -> list[Tensor]:
         outputs = [x]
@@ -42,7 +47,9 @@ class Torch(Contestant):
         *hs, logits = self._forward(x)
         deltas = [logits.softmax(1).sub_(y).div_(len(x))]
         for index in reversed(range(1, len(hs))):
-            signal = F.linear(deltas[-1], self._feedback[index - 1]) if self._feedback else deltas[0] @ self._weights[index]
+            signal = (
+                F.linear(deltas[-1], self._feedback[index - 1]) if self._feedback else deltas[0] @ self._weights[index]
+            )
             deltas.insert(0, torch.ops.aten.threshold_backward(signal, hs[index], 0))
         return hs, deltas
 
@@ -79,7 +86,7 @@ class Torch(Contestant):
 
     def epoch(self, epoch: int) -> Callable[[], object]:
         task = self._task
-        order = torch.from_numpy(task.order(epoch)).view(task.steps, -1)
+        order = self._on(task.order(epoch)).view(task.steps, -1)
         targets = F.one_hot(self._labels[order], task.workload.sizes[-1]).float()
         batches = list(zip(self._inputs[order], targets, torch.from_numpy(task.rates(epoch)), strict=True))
 
@@ -91,11 +98,11 @@ class Torch(Contestant):
         return run
 
     def predictor(self, images: Array) -> Callable[[], Array]:
-        inputs = torch.from_numpy(self._task.scaled(images))
+        inputs = self._on(self._task.scaled(images))
 
         def run() -> Array:
             torch.set_num_threads(self._threads)
-            result: Array = self._forward(inputs)[-1].numpy()
+            result: Array = self._forward(inputs)[-1].cpu().numpy()
             return result
 
         return run

@@ -14,10 +14,9 @@ from dfa.devices.opencl.cpu_plan import Planner
 from dfa.devices.opencl.cpu_team import Team
 from dfa.devices.opencl.device import OpenclDevice
 from dfa.devices.opencl.records import pack_launch
-from dfa.devices.opencl.runtime import cl, is_pocl
+from dfa.devices.opencl.runtime import cl, is_pocl, vector_bytes
 from dfa.devices.ops import COUNTER_INTS, Op
 from dfa.formulas.traced import Formulas
-
 
 
 class CpuDevice(OpenclDevice):
@@ -25,7 +24,7 @@ class CpuDevice(OpenclDevice):
         super().__init__(device, formulas, precision)
         self.threads = min(threads, device.max_compute_units)
         self._team = Team(self.threads)
-        self._shape = CpuShape.of(4 * device.native_vector_width_float, self.dtype.itemsize, self.threads)
+        self._shape = CpuShape.of(vector_bytes(device), self.dtype.itemsize, self.threads)
         self._team_lines = np.zeros((2 + self.threads) * COUNTER_INTS, np.int32)
         (self._kernel,) = self._build(
             ["cpu_matmul.cl", "cpu_team.cl", "cpu_mail.cl", "cpu.cl"],
@@ -79,7 +78,12 @@ class CpuDevice(OpenclDevice):
         def program(first_tick: int, end_tick: int, first_step: int, end_step: int) -> None:
             if not self._arguments_set:
                 self._set_arguments()
-            kernel.set_arg(6, pack_launch(first, end, batch, self._samples, self._byte_inputs, first_tick, end_tick, first_step, end_step))
+            kernel.set_arg(
+                6,
+                pack_launch(
+                    first, end, batch, self._samples, self._byte_inputs, first_tick, end_tick, first_step, end_step
+                ),
+            )
             size = min(lanes, self._team.size)
             if size > 1:
                 cl.enqueue_copy(queue, self._team_buffer, self._team_lines, is_blocking=False)

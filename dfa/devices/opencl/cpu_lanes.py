@@ -35,7 +35,6 @@ class CpuShape:
 
     @staticmethod
     def of(vector_bytes: int, itemsize: int, lanes: int) -> CpuShape:
-        vector_bytes = min(max(vector_bytes, 16), 64)
         # AVX2 has 16 registers. AVX-512 and NEON have 32.
         return CpuShape(vector_bytes // itemsize, 2 if vector_bytes == 32 else 4, 64 // itemsize, lanes)
 
@@ -67,7 +66,9 @@ def shares(op: Op, shape: CpuShape) -> list[Share]:
             return list(_matmul_shares(op, shape))
     rows, columns = (op.error if isinstance(op, Score) else op.out).shape
     lanes = shape.sharers(rows * round_up(columns, LINE) * (40 if isinstance(op, Score) else 12))
-    return [(lane, part) for lane, share in enumerate(even_parts(range(rows), lanes, 8)) for part in _cut_rows(op, share)]
+    return [
+        (lane, part) for lane, share in enumerate(even_parts(range(rows), lanes, 8)) for part in _cut_rows(op, share)
+    ]
 
 
 def _cut_rows(op: Gather | Score | Combine, rows: range) -> list[Op]:
@@ -76,7 +77,9 @@ def _cut_rows(op: Gather | Score | Combine, rows: range) -> list[Op]:
             return [replace(op, out=op.out.cut(rows))]
         case Score():
             return [Score(op.outputs.cut(rows), op.error.cut(rows), op.scores.cut(rows), op.lag)]
-    return [replace(op, out=op.out.cut(rows, b.columns), source=op.source.cut(rows, b.columns)) for b in op.out.blocks()]
+    return [
+        replace(op, out=op.out.cut(rows, b.columns), source=op.source.cut(rows, b.columns)) for b in op.out.blocks()
+    ]
 
 
 def _matmul_shares(op: Matmul, shape: CpuShape) -> Iterator[Share]:
@@ -119,7 +122,10 @@ def stages(ops: Sequence[Op], shape: CpuShape) -> list[list[list[Share]]]:
             for view in views
         ] if shape.lanes > 1 else []  # fmt: skip
         waits = [
-            stage + (old.lane != new.lane) for new in touches for old, stage in history[new.view.tensor] if new.clashes(old)
+            stage + (old.lane != new.lane)
+            for new in touches
+            for old, stage in history[new.view.tensor]
+            if new.clashes(old)
         ]
         if isinstance(group[0][1], Exchange):  # mail keeps its place in the order
             floor = max(0, len(result) - 1, *waits)
@@ -133,7 +139,12 @@ def stages(ops: Sequence[Op], shape: CpuShape) -> list[list[list[Share]]]:
 
 def _groups(ops: Sequence[Op], shape: CpuShape) -> list[list[Share]]:
     """Weights too large for the cache go through a layer's feedback, update and next forward pass a panel at a time."""
-    stepped = sum(len(view.rows) * len(view.columns) for op in ops if isinstance(op, Matmul) and op.a.transposed for view in op.writes())
+    stepped = sum(
+        len(view.rows) * len(view.columns)
+        for op in ops
+        if isinstance(op, Matmul) and op.a.transposed
+        for view in op.writes()
+    )
     fuse = stepped > STAYS_IN_CACHE * shape.lanes
     groups: list[list[Share]] = []
     members: list[Matmul] = []
@@ -158,7 +169,9 @@ def _panelwise(first: Matmul, second: Matmul) -> bool:
     if layouts[0] != layouts[1] or not (second.a.transposed or second.start):
         return False
     # Two passes of one kind through the weights would need the same scratch room at once.
-    if first.a.transposed == second.a.transposed and (first.start if not first.a.transposed else min(first.a.shape[0], second.a.shape[0]) > 1):
+    if first.a.transposed == second.a.transposed and (
+        first.start if not first.a.transposed else min(first.a.shape[0], second.a.shape[0]) > 1
+    ):
         return False
     return not any(
         view.tensor is written.tensor

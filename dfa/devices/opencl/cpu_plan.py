@@ -36,7 +36,11 @@ class Planner:
         widest = max((len(tensor.whole.columns) for tensor in arena.tensors), default=0)
         size = max(4 * LEFT_BLOCK, (widest + LINE) * shape.panel * shape.width)
         self._scratch = [arena.tensor(1, [size]) for _ in range(shape.lanes)]
-        self._gathering = {(lane, turned): arena.tensor(1, [20 * LEFT_BLOCK]) for lane in range(shape.lanes) for turned in (False, True)}
+        self._gathering = {
+            (lane, turned): arena.tensor(1, [20 * LEFT_BLOCK])
+            for lane in range(shape.lanes)
+            for turned in (False, True)
+        }
 
     def plan(self, ops: Sequence[Op]) -> list[Record]:
         records = []
@@ -47,14 +51,18 @@ class Planner:
         return self._with_prefetches(records)
 
     def _records(self, group: list[Share]) -> list[Record]:
-        pieces = sorted(((lane, piece) for lane, op in group for piece in self._pieces(op, lane)), key=lambda p: (p[0], p[1].order))
+        pieces = sorted(
+            ((lane, piece) for lane, op in group for piece in self._pieces(op, lane)), key=lambda p: (p[0], p[1].order)
+        )
         return [record._replace(lane=lane) for lane, piece in pieces for record in piece.records]
 
     def _pieces(self, op: Op, lane: int) -> Iterator[Piece]:
         if isinstance(op, Matmul):
             op = replace(op, a=Arena.copy_of(op.a, lane))
             panels = [tile for block in op.panelled.blocks() for tile in self._shape.tiles(block.columns)]
-            yield from (self._gradient if op.a.transposed else self._forward if op.start else self._feedback)(op, lane, panels)
+            yield from (self._gradient if op.a.transposed else self._forward if op.start else self._feedback)(
+                op, lane, panels
+            )
         else:
             op = replace(op, out=Arena.copy_of(op.out, lane)) if isinstance(op, Gather) else op
             room = Operand.of(self._scratch[lane]) if isinstance(op, Score) else Operand()
@@ -92,14 +100,18 @@ class Planner:
                     preparing += _transposes(inputs, block.a, op.lag)
                 yield Piece((rows.stop, 0, -1), preparing)
                 for panel in panels:
-                    yield Piece((rows.stop if height > 1 else 0, 0, panel.start), [self._encoder.encode(block.cut(None, panel))])
+                    yield Piece(
+                        (rows.stop if height > 1 else 0, 0, panel.start), [self._encoder.encode(block.cut(None, panel))]
+                    )
 
     def _gathered(self, samples: View, op: Matmul, lane: int) -> tuple[View, list[Record]]:
         """Where a block of a matmul's `a` can be read, and what puts it there."""
         if not op.scaling:
             return samples, []
         room = Arena.overlay(self._gathering[lane, op.a.transposed], *samples.shape, row_stride(samples.shape[1]))
-        return room, [self._encoder.encode(Gather(room, op.scaling.cut(None, samples.columns), op.lag, samples.rows.start))]
+        return room, [
+            self._encoder.encode(Gather(room, op.scaling.cut(None, samples.columns), op.lag, samples.rows.start))
+        ]
 
     def _feedback(self, op: Matmul, lane: int, panels: list[range]) -> Iterator[Piece]:
         for panel in panels:

@@ -42,7 +42,10 @@ class GpuDevice(OpenclDevice):
 
     def bind(self, ops: Sequence[Op], batch: int) -> Program:
         records = [self._encoder.encode(op) for op in ops]
-        launches = [(index, record.lag, *self._launch(record)) for index, record in zip(self._keep(records), records, strict=True)]
+        launches = [
+            (index, record.lag, *self._launch(record))
+            for index, record in zip(self._keep(records), records, strict=True)
+        ]
         queue, launch = self._queue, cl.enqueue_nd_range_kernel
 
         def program(first_tick: int, end_tick: int, first_step: int, end_step: int) -> None:
@@ -51,7 +54,9 @@ class GpuDevice(OpenclDevice):
             for tick in range(first_tick, end_tick):
                 for index, lag, kernel, whole, group in launches:
                     if first_step <= tick - lag < end_step:
-                        kernel.set_arg(6, pack_launch(index, 0, batch, self._samples, self._byte_inputs, 0, 0, tick - lag, 0))
+                        kernel.set_arg(
+                            6, pack_launch(index, 0, batch, self._samples, self._byte_inputs, 0, 0, tick - lag, 0)
+                        )
                         launch(queue, kernel, whole, group)
             queue.flush()
 

@@ -50,7 +50,9 @@ class Tuner:
     def __init__(self, device: cl.Device, precision: str, open_with: Callable[[Tile], Device]) -> None:
         self._open_with = cache(open_with)
         room = device.local_mem_size // np.dtype(precision).itemsize
-        self._fitting = [t for t in TILES if math.prod(t.group) <= device.max_work_group_size and t.local_numbers() <= room]
+        self._fitting = [
+            t for t in TILES if math.prod(t.group) <= device.max_work_group_size and t.local_numbers() <= room
+        ]
         key = describe(device) + precision + (KERNELS / "gpu_matmul.cl").read_text(encoding="utf-8")
         self._folder = machine.cache_folder() / "tiles" / hashlib.sha256(key.encode()).hexdigest()[:16]
 
@@ -85,7 +87,9 @@ class Tuner:
             program = device.bind([Matmul(out, a.T if transposed else a, b)], rows)
             program(0, 1, 0, 1)
             probe = random.integers(1, 1000, columns)  # small integers keep every sum exact
-            if not np.array_equal(device.read(out) @ probe, (a_values.T if transposed else a_values) @ (b_values @ probe)):
+            if not np.array_equal(
+                device.read(out) @ probe, (a_values.T if transposed else a_values) @ (b_values @ probe)
+            ):
                 return math.inf
             times = []
             for _ in range(3):

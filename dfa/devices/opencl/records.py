@@ -62,7 +62,17 @@ class Record(NamedTuple):
         return (*self[:-5], *self.out, *self.a, *self.b, *self.start, *self.side)  # type: ignore[arg-type]
 
 
-LAUNCH_FIELDS = ("first_op", "end_op", "batch", "samples", "byte_inputs", "first_tick", "end_tick", "first_step", "end_step")
+LAUNCH_FIELDS = (
+    "first_op",
+    "end_op",
+    "batch",
+    "samples",
+    "byte_inputs",
+    "first_tick",
+    "end_tick",
+    "first_step",
+    "end_step",
+)
 pack_launch = struct.Struct(f"{len(LAUNCH_FIELDS)}i").pack
 
 
@@ -171,4 +181,6 @@ class Encoder:
 
 
 def _over(out: View, kind: Kind, lag: int) -> Record:
-    return Record(kind, lag, rows=len(out.rows), columns=len(out.columns), first_row=out.rows.start, out=Operand.of(out))
+    return Record(
+        kind, lag, rows=len(out.rows), columns=len(out.columns), first_row=out.rows.start, out=Operand.of(out)
+    )

@@ -46,6 +46,10 @@ def is_inline(device: cl.Device) -> bool:
     return is_pocl(device) and device.name.startswith(("basic", "cpu-minimal"))
 
 
+def vector_bytes(device: cl.Device) -> int:
+    return min(64, max(16, int(os.environ.get("DFA_VECTOR_BYTES") or 4 * device.native_vector_width_float)))
+
+
 def describe(device: cl.Device) -> str:
     runtime = "PoCL" if is_pocl(device) else device.platform.name
     return f"{device.name.strip()} ({runtime} {device.driver_version})"

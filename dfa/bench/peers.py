@@ -1,0 +1,134 @@
+"""Times this trainer beside JAX, PyTorch and scikit-learn: the same data, network, batch and optimizer, in float32."""
+
+import importlib.metadata
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dfa.bench import jobs
+from dfa.bench.commands import time_commands
+from dfa.bench.contestants import process
+from dfa.bench.contestants.base import Task
+from dfa.bench.race import OURS, Race, entries
+from dfa.bench.workloads import STANDARD, Workload, drawn
+from dfa.data.encoding import class_labels
+from dfa.data.sources import read_source
+from dfa.devices.base import Array
+from dfa.errors import DfaError
+from dfa.runs.folder import read_json
+
+PARTS = ("standard", "drawn", "sweeps", "commands", "pipeline")
+RULES = ("dfa", "backprop")
+_LIBRARIES = ("jax", "torch", "scikit-learn")
+
+
+def run(path: Path, parts: Sequence[str], request: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        versions = {name: importlib.metadata.version(name) for name in (*_LIBRARIES, "numpy")}
+    except importlib.metadata.PackageNotFoundError as error:
+        raise DfaError(
+            f"{error.name} is not installed. Install the `peers` extra: DFA_EXTRAS=peers scripts/run ..."
+        ) from None
+    race = Race(request["device"])
+
+    @cache
+    def real(name: str) -> tuple[Array, Array]:
+        train = read_source(request.get(name, name)).train
+        assert train
+        order = np.random.default_rng(0).permutation(len(train))
+        return train.inputs.reshape(len(train), -1)[order], np.unique(class_labels(train), return_inverse=True)[1][
+            order
+        ]
+
+    def steps(workload: Workload, rules: Sequence[str]) -> dict[str, Any]:
+        print("timing", workload, flush=True)
+        data = _random(workload) if workload.data == "random" else real(workload.data)
+        return race.steps(workload, *data, rules, predicts=workload in STANDARD)
+
+    measure: dict[str, Callable[[], Any]] = {
+        "standard": lambda: [steps(workload, RULES) for workload in STANDARD],
+        "drawn": lambda: [steps(workload, ["dfa"]) for workload in drawn()],
+        "sweeps": lambda: _sweeps(race, *real("mnist")),
+        "commands": lambda: time_commands(request["mnist"], request["device"]),
+        "pipeline": lambda: _pipeline(request["mnist"]),
+    }
+    result = (read_json(path) if path.exists() else {}) | {"versions": versions}
+    for part in parts:
+        result[part] = measure[part]()
+        race.processes.close()
+        jobs.save_result(path, "peers", result)
+    return result
+
+
+def _random(workload: Workload) -> tuple[Array, Array]:
+    random, rows = np.random.default_rng(0), min(4000 * workload.batch, 50_000_000 // workload.sizes[0], 100_000)
+    return random.integers(0, 256, (rows, workload.sizes[0]), np.uint8), random.integers(0, workload.sizes[-1], rows)
+
+
+def _sweeps(race: Race, images: Array, labels: Array) -> dict[str, list[dict[str, Any]]]:
+    """DFA with Adam at batch 64, in the libraries that need no long compilation."""
+    field = [
+        entry
+        for entry in entries("dfa", race.device)
+        if entry.name in (OURS, "JAX", "PyTorch eager") or entry.library == "cuda"
+    ]
+
+    def point(size: int, hidden: Sequence[int], steps: int, whole: bool = False) -> dict[str, Any]:
+        workload, rows = Workload((784, *hidden, 10), 64, "adam", "mnist"), np.arange(64 * steps) % len(labels)
+        task, seconds = Task(workload, "dfa", images[rows], labels[rows], 4, 1e-4), dict[str, float]()
+        for entry in [entry for entry in field if not whole or entry.variant not in ("in-out", "eager 1")]:
+            race.processes.call(entry, process.enter, task)
+            best = min([race.processes.call(entry, process.time_epoch, "dfa", epoch) for epoch in range(3)][1:])
+            race.processes.call(entry, process.leave, "dfa")
+            seconds[entry.name] = min(seconds.get(entry.name, np.inf), best / (1 if whole else steps))
+        return {"size": size, "seconds": seconds}
+
+    return {
+        "samples": [point(64 * steps, [128, 64], steps, whole=True) for steps in (25, 250, 2500)],
+        "width of two hidden layers": [
+            point(width, [width] * 2, max(8, 12_800 // width)) for width in (32, 128, 512, 2048)
+        ],
+        "hidden layers of 240": [point(depth, [240] * depth, max(8, 200 // depth)) for depth in (1, 4, 16, 64)],
+    }
+
+
+def _pipeline(mnist: str) -> dict[str, Any]:
+    """Two ranks of one thread, on 784-8×512-10 at batch 128. The libraries take turns, twice."""
+    hidden, ours = [512] * 8, dict[str, float]()
+    common = {
+        "data": mnist,
+        "layers": hidden,
+        "batch_size": 128,
+        "lr": 3e-4,
+        "epochs": 3,
+        "validation": 0.7,
+        "threads": 1,
+    }
+    schedules: dict[str, dict[str, Any]] = {
+        "dfa, 2 micro-batches": {"micro_batches": 2},
+        "dfa, delay 1": {"delay": 1},
+        "backprop, 2 micro-batches": {"rule": "backprop", "micro_batches": 2},
+    }
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torchrun = [
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        "-m",
+        "dfa.bench.torch_pipeline",
+        json.dumps([784, *hidden, 10]),
+        "128",
+    ]
+    rounds = []
+    for _ in range(2):
+        rounds.append(json.loads(jobs.python_module("torch.distributed.run", torchrun).splitlines()[-1]))
+        for name, flags in schedules.items():
+            _, metrics = jobs.train(common | flags, 2)
+            ours[name] = min(
+                ours.get(name, np.inf), *(epoch["train_seconds"] / metrics[0]["steps"] for epoch in metrics)
+            )
+    return {"ours": ours, "torch": {name: min(times[name] for times in rounds) for name in rounds[0]}}

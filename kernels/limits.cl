@@ -1,0 +1,19 @@
+// What one core can do at best, for the benchmark to compare with.
+
+// Multiply-adds that depend on nothing but registers.
+kernel void arithmetic(global real *data, int turns) {
+  vec sums[CHAINS];
+  const vec x = load(data), y = load(data + WIDTH);
+  UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = load(data + (2 + i) * WIDTH);
+  for (int turn = 0; turn < turns; turn++) UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = multiply_add(sums[i], x, y);
+  UNROLL for (int i = 0; i < CHAINS; i++) store(data + (2 + i) * WIDTH, sums[i]);
+}
+
+// Reads and rewrites an array, as an optimizer must.
+kernel void traffic(global real *data, int turns, long numbers) {
+  for (int turn = 0; turn < turns; turn++)
+    for (long i = 0; i < numbers; i += WIDTH) {
+      prefetch_far(data + i + 1024);
+      store(data + i, load(data + i) + (real)turn);
+    }
+}

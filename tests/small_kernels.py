@@ -1,0 +1,44 @@
+"""Runs every kernel on ragged shapes, small enough for Oclgrind, and checks the results against NumPy's."""
+
+import sys
+
+import numpy as np
+
+from dfa.devices.numpy_device import NumpyDevice
+from dfa.devices.opencl.cpu import CpuDevice
+from dfa.devices.opencl.gpu import GpuDevice
+from dfa.devices.opencl.gpu_tiles import TILES
+from dfa.devices.opencl.runtime import find_devices
+from dfa.engine.worker import Job, Worker
+from dfa.formulas.traced import Formulas
+from dfa.initial import Draws
+from dfa.network import Network
+from dfa.parallel.placement import place
+from dfa.parallel.schedule import Schedule
+from dfa.parallel.world import World
+
+
+def trained(device, network, rule):
+    jobs = [Job(Schedule(network, place(network, 1), 6, rule, 2), 9, [0.01] * len(network.layers))]
+    jobs.append(Job.forward(network, jobs[0].schedule.placement, 9, scored=False))
+    worker = Worker(World(), device, jobs, np.array([[1 / 255], [-0.5]]))
+    for name in worker.tensor_names:
+        worker.draw(name, Draws(network, 0, 1, 0, 1))
+    inputs = np.random.default_rng(0).integers(0, 255, (9, network.inputs), np.uint8)
+    order = np.arange(9, dtype=np.int32)
+    worker.sweeps[0].set_rates(0, np.ones(2))
+    worker.sweeps[0].run_all(inputs, (order[:, None] % 3).astype(np.float32), order)
+    return worker.sweeps[1].run_all(inputs, None, order)
+
+
+found, formulas = find_devices()[0], Formulas("cross-entropy", "adam")
+print(found.name)
+dense = Network.dense(35, [18], 3, ["tanh"])
+if sys.argv[1] == "cpu":
+    cases = [(CpuDevice(found, formulas, "float32", 1), dense, rule) for rule in ("dfa", "backprop")]
+else:
+    cases = [(GpuDevice(found, formulas, "float32", tile), dense, "backprop") for tile in (TILES[0], TILES[-1])]
+    cases.append((GpuDevice(found, formulas, "float32", TILES[2]), dense, "dfa"))
+for device, network, rule in cases:
+    expected = trained(NumpyDevice(formulas, "float32", 1), network, rule)
+    np.testing.assert_allclose(trained(device, network, rule), expected, atol=1e-4)

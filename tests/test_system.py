@@ -1,0 +1,88 @@
+"""Tests that need system packages, or install the project. .ci/run provides for them: `pytest -m system`."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, assert_close, assert_identical, python, refuse, succeed, summary, tensors, train_here
+
+from dfa.parallel.launcher import launch
+
+pytestmark = pytest.mark.system
+
+
+@pytest.mark.parametrize("kernels", ["gpu", "cpu"])
+def test_no_races_or_stray_accesses_under_oclgrind(kernels):
+    done = python(ROOT / "tests/small_kernels.py", kernels, launcher=["oclgrind", "--data-races"], timeout=600)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "Oclgrind" in done.stdout
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="these are x86 instruction sets")
+@pytest.mark.parametrize("vectors", [("avx2", "haswell", 32), ("sse41", "nehalem", 16)])
+def test_narrower_vectors(blobs, vectors):
+    library, processor, size = vectors
+    env = {"POCL_KERNELLIB_NAME": library, "POCL_LLVM_CPU_NAME": processor, "DFA_VECTOR_BYTES": str(size)}
+    flags = {"data": blobs, "layers": "150,37", "activation": "tanh,relu", "rule": "backprop", "epochs": 2}
+    succeed("dfa.train", *(f"--{name}={value}" for name, value in flags.items()), "--out=run", env=env)
+    assert_close(tensors("run"), tensors(train_here(**flags, device="numpy")), 2e-3)
+
+
+def test_open_mpi(blobs):
+    launcher = ["mpiexec.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", "5"]
+    for transport in "auto", "messages":
+        flags = "--data", blobs, "--epochs", 3, "--delay", 2, "--transport", transport, "--out", transport
+        succeed(
+            "dfa.train", *flags, launcher=launcher, env={"MPI4PY_LIBMPI": "libmpi.so.40", "OMPI_MCA_btl": "self,vader"}
+        )
+        assert summary(transport)["ranks"] == 5
+        assert_identical(tensors(transport), tensors(train_here(data=blobs, epochs=3, delay=2)))
+    assert "alone in its MPI world" in refuse("dfa.train", launcher=launcher)
+
+
+def test_two_hosts_over_tcp_with_no_shared_folder(blobs, tmp_path):
+    flags = ["--data", Path(blobs).name, "--layers", "300,200,100", "--epochs", "3", "--delay", "2", "--out", "run"]
+    command = [
+        ROOT / "tests/two_hosts.sh",
+        tmp_path,
+        launch(5)[0],
+        "-n",
+        "5",
+        sys.executable,
+        "-m",
+        "dfa.train",
+        *flags,
+    ]
+    done = subprocess.run(
+        ["unshare", "--map-root-user", "--net", "--mount", *command], capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 0, done.stderr
+    assert summary("run")["hosts"] == 2
+    assert int(done.stdout.splitlines()[-1]) > summary("run")["steps"] * 32 * 100 * 4
+    assert_identical(tensors("run"), tensors(train_here(data=blobs, layers="300,200,100", epochs=3, delay=2)))
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_installed_copy_runs_the_job_from_another_directory(route, tmp_path):
+    source, pip = tmp_path / "source", [sys.executable, "-m", "pip", "--quiet"]
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs-*", "results", "__pycache__"))
+    if route == "wheel":
+        subprocess.run([*pip, "wheel", "--no-deps", source], check=True)
+    else:
+        git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        shutil.copy(ROOT / ".gitignore", source)
+        for words in ["init", "-q"], ["add", "."], ["commit", "-qm", "All"]:
+            subprocess.run([*git, *words], check=True)
+    target = next(tmp_path.glob("*.whl")) if route == "wheel" else f"git+file://{source}"
+    subprocess.run([*pip, "install", "--no-deps", "--target", "site", target], check=True)
+    env = {"PYTHONPATH": str(tmp_path / "site")}
+    assert (
+        str(tmp_path / "site")
+        in python("-c", "import dfa.devices.opencl.source as s; print(s.KERNELS)", env=env).stdout
+    )
+    succeed("dfa.train", "--out", "run", ranks=15, env=env)
+    assert summary("run")["device"].startswith("opencl")
+    assert summary("run")["test_accuracy"] >= 0.945
