@@ -39,7 +39,7 @@ INLINE long system_call(long number, size_t a, size_t b, size_t c) {
 #else
 enum { YIELD, SET_AFFINITY, GET_AFFINITY, GET_CPU, SPINS };
 #define pause()
-#define system_call(number, a, b, c) (-1)
+INLINE long system_call(long number, size_t a, size_t b, size_t c) { return -1; }
 #endif
 
 // After a short spin, offers the core to whoever else wants it: perhaps the one being waited for.

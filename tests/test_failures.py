@@ -65,7 +65,7 @@ def test_an_exception_on_one_rank():
 
 
 def test_another_mpis_launcher():
-    assert "alone in its MPI world" in refuse("dfa.train", env={"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"})
+    assert "does not belong to the MPI" in refuse("dfa.train", env={"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"})
 
 
 def test_one_process_needs_neither_mpi_nor_opencl(tmp_path):

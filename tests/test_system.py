@@ -40,7 +40,7 @@ def test_open_mpi(blobs):
         )
         assert summary(transport)["ranks"] == 5
         assert_identical(tensors(transport), tensors(train_here(data=blobs, epochs=3, delay=2)))
-    assert "alone in its MPI world" in refuse("dfa.train", launcher=launcher)
+    assert "does not belong to the MPI" in refuse("dfa.train", launcher=launcher)
 
 
 def test_two_hosts_over_tcp_with_no_shared_folder(blobs, tmp_path):

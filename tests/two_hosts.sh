@@ -6,6 +6,7 @@ set -euo pipefail
 folder=$1 mpiexec=$2
 shift 2
 mount -t tmpfs none /run
+mount -t sysfs none /sys  # UCX finds network devices there
 ip link set lo up
 ip netns add far
 ip link add near type veth peer name near netns far
@@ -14,6 +15,7 @@ ip link set near up
 ip -n far address add 10.77.0.2/24 dev near
 ip -n far link set near up
 ip -n far link set lo up
+until ip link show near | grep -q "state UP" && ip -n far link show near | grep -q "state UP"; do sleep 0.1; done
 
 cat >/run/remote-shell <<EOF
 #!/bin/sh
@@ -22,6 +24,6 @@ shift
 exec ip netns exec far sh -c "mount -t tmpfs none '$folder' && mount -t tmpfs none /dev/shm && cd '$folder' && \$*"
 EOF
 chmod +x /run/remote-shell
-UCX_TLS=tcp,self UCX_NET_DEVICES=near "$mpiexec" -launcher ssh -launcher-exec /run/remote-shell -iface near \
+UCX_TLS=tcp,self "$mpiexec" -launcher ssh -launcher-exec /run/remote-shell -iface near \
   -hosts 10.77.0.1:3,10.77.0.2:2 "$@"
 awk '$1 == "near:" { print $10 }' /proc/net/dev

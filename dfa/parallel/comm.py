@@ -22,6 +22,9 @@ from dfa.parallel.world import Array, Batch, Route, World
 try:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # mpi4py only warns of a mismatched launcher; MpiWorld refuses it
+        import mpi4py
+
+        mpi4py.rc(initialize=False, finalize=True)
         from mpi4py import MPI
 except (ImportError, RuntimeError) as error:
     raise DfaError(
@@ -51,15 +54,21 @@ class _Broadcast:
 
 class MpiWorld(World):
     def __init__(self) -> None:
+        # Under Open MPI's launcher, MPICH would abort in Init with an error stack on every rank.
+        foreign = "OMPI_COMM_WORLD_SIZE" in os.environ and library().startswith("MPICH")
+        if not foreign and not MPI.Is_initialized():
+            MPI.Init_thread(MPI.THREAD_FUNNELED)
+        if foreign or MPI.COMM_WORLD.size == 1 < launched_ranks():
+            raise DfaError(
+                f"the launcher that started these {launched_ranks()} processes does not belong to the MPI that Python "
+                f"loaded ({library()}). Use that MPI's mpiexec, or srun with --mpi=pmi2 or --mpi=pmix"
+            )
         self._comm = MPI.COMM_WORLD
         self.rank, self.size = self._comm.rank, self._comm.size
-        if self.size == 1 < launched_ranks():
-            raise DfaError(
-                f"the launcher started {launched_ranks()} processes, but each is alone in its MPI world: it does not "
-                f"belong to the MPI that Python loaded ({library()}). Use that MPI's mpiexec, or srun with --mpi=pmi2 or pmix"
-            )
         self._node = self._comm.Split_type(MPI.COMM_TYPE_SHARED)
-        self._requests: list[MPI.Prequest] = []
+        self._requests: list[MPI.Request] = []
+        self._windows: list[MPI.Win] = []
+        self._groups: list[MPI.Comm] = []
         self._trees: dict[tuple[int, ...], MPI.Comm] = {}
         self._send = self._comm.Ssend_init if os.environ.get("DFA_SYNCHRONOUS_SENDS") else self._comm.Send_init
         super().__init__(self.rank)
@@ -111,8 +120,9 @@ class MpiWorld(World):
         comm = self._node.Split(0 if shares else MPI.UNDEFINED)
         if not shares:
             return own
+        self._groups.append(comm)
         return (
-            _window(comm, size, None if own is None else own.reshape(-1).view(np.uint8))
+            self._window(comm, size, None if own is None else own.reshape(-1).view(np.uint8))
             .view(layout[1])
             .reshape(layout[0])
         )
@@ -120,7 +130,20 @@ class MpiWorld(World):
     def shared_zeros(self, size: int) -> Array | None:
         if len(self.neighbours) < self.size or not self._comm.bcast(size < _shared_room()):
             return None
-        return _window(self._node, size, 0)
+        return self._window(self._node, size, 0)
+
+    def _window(self, comm: MPI.Comm, size: int, fill: Array | int | None) -> Array:
+        """Page-aligned shared bytes, which the communicator's first rank fills."""
+        assert isinstance(comm, MPI.Intracomm)
+        window = MPI.Win.Allocate_shared(size + mmap.PAGESIZE if comm.rank == 0 else 0, 1, comm=comm)
+        self._windows.append(window)
+        memory: Any = window.Shared_query(0)[0]
+        shared = np.frombuffer(memory, np.uint8, size, -memory.address % mmap.PAGESIZE)
+        window.Fence()
+        if comm.rank == 0:
+            shared[:] = fill
+        window.Fence()
+        return shared
 
     def connect(self, route: Route) -> object:
         if len(route.destinations) > DIRECT_READERS:
@@ -151,6 +174,9 @@ class MpiWorld(World):
     def release(self) -> None:
         while self._requests:
             self._requests.pop().Free()
+        for held in *self._windows, *self._groups, *self._trees.values():
+            held.Free()
+        self._windows, self._groups, self._trees = [], [], {}
 
     def abort(self) -> NoReturn:
         time.sleep(0.05)  # launchers drop the output that they have not yet forwarded
@@ -160,19 +186,6 @@ class MpiWorld(World):
 def _chunks(array: Array) -> list[Array]:
     raw = array.reshape(-1).view(np.uint8)
     return [raw[start : start + _CHUNK] for start in range(0, len(raw), _CHUNK)]
-
-
-def _window(comm: MPI.Comm, size: int, fill: Array | int | None) -> Array:
-    """Page-aligned shared bytes, which the communicator's first rank fills."""
-    assert isinstance(comm, MPI.Intracomm)
-    window = MPI.Win.Allocate_shared(size + mmap.PAGESIZE if comm.rank == 0 else 0, 1, comm=comm)
-    memory = window.Shared_query(0)[0]
-    shared = np.frombuffer(memory, np.uint8, size, -memory.address % mmap.PAGESIZE)
-    window.Fence()
-    if comm.rank == 0:
-        shared[:] = fill
-    window.Fence()
-    return shared
 
 
 def _shared_room() -> float:

@@ -105,7 +105,7 @@ class World:
         raise AssertionError("one rank has nobody to talk to")
 
     def release(self) -> None:
-        """Frees all transfers."""
+        """Frees all transfers and shared memory. Every rank must call it."""
 
     def abort(self) -> NoReturn:
         raise SystemExit(1)
