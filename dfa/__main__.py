@@ -4,7 +4,7 @@ import argparse
 import runpy
 import sys
 
-COMMANDS = ("train", "predict", "plot", "bench", "doctor")
+COMMANDS = ("train", "predict", "plot", "bench", "export", "demo", "doctor")
 
 
 def main() -> None:

@@ -7,7 +7,8 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from dfa.errors import DfaError, SharedError, explain
@@ -42,25 +43,42 @@ def run_command(main: Callable[[World], None]) -> None:
         _report(f"error: {error}") if launched_rank() == 0 else time.sleep(2)
         raise SystemExit(1) from None
     try:
-        main(world)
+        with ending_together(world):
+            main(world)
     except SharedError as error:
         if world.rank == 0:
             _report(f"error: {error}")
-        world.release()
         world.rest()
         raise SystemExit(1) from None
-    except (Exception, KeyboardInterrupt) as error:
+    except (DfaError, OSError, MemoryError, KeyboardInterrupt) as error:
+        _report(_message(error, ""))
+        raise SystemExit(130 if isinstance(error, KeyboardInterrupt) else 1) from None
+
+
+@contextmanager
+def ending_together(world: World) -> Iterator[None]:
+    """An error that the other ranks cannot know of aborts the job, since they would wait for ever."""
+    try:
+        yield
+    except (SharedError, SystemExit):
+        world.release()
+        raise
+    except BaseException as error:
+        if world.size == 1:
+            raise
         # When several ranks fail alike, the lowest speaks first and its abort silences the rest.
         time.sleep(min(3.0, 0.3 * world.rank**0.5))
-        where = f"rank {world.rank}: " if world.size > 1 else ""
-        if isinstance(error, DfaError | OSError | MemoryError):
-            _report(f"error: {where}{explain(error)}")
-        elif isinstance(error, KeyboardInterrupt):
-            _report("interrupted")
-        else:
-            _report(f"{traceback.format_exc()}error: {where}{type(error).__name__}: {error}")
+        _report(_message(error, f"rank {world.rank}: "))
         world.abort()
     world.release()
+
+
+def _message(error: BaseException, where: str) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted"
+    if isinstance(error, DfaError | OSError | MemoryError):
+        return f"error: {where}{explain(error)}"
+    return f"{traceback.format_exc()}error: {where}{type(error).__name__}: {error}"
 
 
 def _report(message: str) -> None:

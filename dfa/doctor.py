@@ -62,7 +62,7 @@ def try_device(index: int) -> None:
     from dfa.devices.ops import Matmul
     from dfa.formulas.traced import Formulas
 
-    found, formulas, arena = runtime.find_devices()[index], Formulas("cross-entropy", "adam"), Arena()
+    found, formulas, arena = runtime.find_devices()[index], Formulas(), Arena()
     device = (
         gpu.GpuDevice(found, formulas, "float32")
         if runtime.is_gpu(found)

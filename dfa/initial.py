@@ -1,16 +1,19 @@
 """Initial weights and feedback matrices. A draw depends on (seed, layer, neuron), never on the rank."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from dfa.devices.base import Array
 from dfa.devices.memory import ceil_div, even_parts
-from dfa.network import Network, Slice
+from dfa.network import Network, Slice, Window
 
-WEIGHTS, FEEDBACK, SPLIT, SHUFFLE = range(4)
+WEIGHTS, FEEDBACK, SPLIT, SHUFFLE, STEP_DRAWS = range(5)
+INITIALISERS = ("lecun", "he", "glorot", "orthogonal", "identity")
 _NEURONS_A_STREAM = 16
 
 
@@ -20,23 +23,46 @@ def generator(purpose: int, seed: int, *keys: int) -> np.random.Generator:
 
 @dataclass(frozen=True)
 class Draws:
-    """weight ~ N(0, weight_scale² / inputs), bias = 0, feedback ~ N(0, feedback_scale² / width)"""
-
     network: Network
-    seed: int
-    weight_scale: float
-    feedback_seed: int
-    feedback_scale: float
+    seed: int = 0
+    weight_scale: float = 1.0
+    feedback_seed: int = 0
+    feedback_scale: float = 1.0
+    initialiser: str = "lecun"
 
     def __call__(self, name: str, piece: Slice) -> Array:
-        layer = self.network.layers[piece.layer]
+        layer, shape = self.network.layers[piece.layer], self.network.tensor_shape(name, piece.layer)
+        assert shape
+        if name == "bias":
+            return np.zeros(piece.width, np.float32)
         if name == "weight":
-            return _normal(WEIGHTS, self.seed, piece, layer.inputs, self.weight_scale / layer.inputs**0.5)
-        if name == "feedback":
-            return _normal(
-                FEEDBACK, self.feedback_seed, piece, self.network.outputs, self.feedback_scale / layer.width**0.5
-            )
-        return np.zeros(piece.width, np.float32)
+            rows = self._weights(piece) * np.float32(self.weight_scale)
+        else:  # B, or the fixed matrix of feedback alignment
+            count = layer.width * layer.kept if name == "feedback" else layer.inputs
+            rows = _normal(FEEDBACK, self.feedback_seed, piece, math.prod(shape[1:]), self.feedback_scale / count**0.5)
+        return rows.reshape(piece.width, *shape[1:])
+
+    def _weights(self, piece: Slice) -> Array:
+        layer = self.network.layers[piece.layer]
+        if self.initialiser == "orthogonal":
+            return _orthogonal(self.seed, piece.layer, layer.width, layer.inputs)[piece.start : piece.stop]
+        variance = {"he": 2 / layer.inputs, "glorot": 2 / (layer.inputs + layer.width)}.get(
+            self.initialiser, 1 / layer.inputs
+        )
+        if (
+            self.initialiser == "identity"
+            and 0 < piece.layer < self.network.last
+            and not self.network.reading(piece.layer)
+        ):
+            return self._passing_on(piece)
+        return _normal(WEIGHTS, self.seed, piece, layer.inputs, variance**0.5)
+
+    def _passing_on(self, piece: Slice) -> Array:
+        """Each neuron starts as a copy of an input, or the sum of a few, so a deep network starts as a shallow one."""
+        layer = self.network.layers[piece.layer]
+        common = min(layer.inputs, layer.width)
+        copies = np.equal.outer(np.arange(piece.start, piece.stop) % common, np.arange(layer.inputs) % common)
+        return np.asarray(copies * (common / max(layer.inputs, layer.width)) ** 0.5, np.float32)
 
 
 def _normal(purpose: int, seed: int, piece: Slice, columns: int, deviation: float) -> Array:
@@ -48,21 +74,42 @@ def _normal(purpose: int, seed: int, piece: Slice, columns: int, deviation: floa
     return rows.reshape(-1, columns)[piece.start % _NEURONS_A_STREAM :][: piece.width]
 
 
+@lru_cache(1)
+def _orthogonal(seed: int, index: int, width: int, inputs: int) -> Array:
+    with threadpool_limits(1, "blas"):
+        return _orthonormal(_normal(WEIGHTS, seed, Slice(index, 0, width), inputs, 1).astype(float)).astype(np.float32)
+
+
 def aligned_feedback(network: Network, weights: Callable[[str, Slice], Array], scale: float) -> Iterator[Array]:
     """Each hidden layer's B, from the top down: the product of the initial weights above it, kept orthonormal."""
-    product = None
+    product = None  # [outputs, the features of a layer's output, channel first]
     for index in range(network.last, 0, -1):
         layer = network.layers[index]
         with threadpool_limits(1, "blas"):  # the last bits must not depend on the thread count
-            total = np.zeros((network.outputs, layer.inputs))
-            for part in even_parts(range(layer.width), ceil_div(layer.width * layer.inputs, 1 << 22)):
-                rows = weights("weight", Slice(index, part.start, part.stop))
-                if product is None:
-                    total[part.start : part.stop] = rows
-                else:
-                    total += product[:, part.start : part.stop] @ rows
+            if layer.window and product is not None:
+                total = _through_convolution(product, weights("weight", Slice(index, 0, layer.width)), layer.window)
+            else:
+                total = np.zeros((network.outputs, layer.inputs))
+                for part in even_parts(range(layer.width), ceil_div(layer.width * layer.inputs, 1 << 22)):
+                    rows = weights("weight", Slice(index, part.start, part.stop))
+                    if product is None:
+                        total[part.start : part.stop] = rows
+                    else:
+                        total += product[:, part.start : part.stop] @ rows
             product = _orthonormal(total)
-        yield scale * product.T
+        yield scale * product.T.reshape(network.tensor_shape("feedback", index - 1) or ())
+
+
+def _through_convolution(product: Array, weight: Array, window: Window) -> Array:
+    """The transposed linear map, with average pooling standing in for the maximum."""
+    cells = product.reshape(len(product), len(weight), *window.pooled)
+    spread = cells.repeat(window.pool[0], axis=2).repeat(window.pool[1], axis=3)
+    total = np.zeros((len(product), weight.shape[1], *window.padded))
+    for y, x in np.ndindex(window.kernel):
+        reached = total[:, :, y :: window.stride[0], x :: window.stride[1]][:, :, : spread.shape[2], : spread.shape[3]]
+        reached += np.einsum("ocyx,ci->oiyx", spread, weight[:, :, y, x])
+    (top, left), (height, width) = window.padding, window.image
+    return total[:, :, top : top + height, left : left + width].reshape(len(product), -1)
 
 
 def _orthonormal(matrix: Array) -> Array:

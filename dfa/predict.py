@@ -21,6 +21,8 @@ def main(world: World) -> None:
         "--split", choices=["test", "train"], help="which part of the data (default: test, if it has one)"
     )
     parser.add_argument("--out", metavar="FILE.csv", help="one row an input, in order")
+    parser.add_argument("--probabilities", action="store_true", help="add a column to --out for each class")
+    parser.add_argument("--confusion", metavar="FILE.csv", help="write the confusion matrix")
     add_flags(parser, DEVICE_SETTINGS)
     predict_file(world, parser.parse_args())
 

@@ -4,18 +4,19 @@ import csv
 import io
 import re
 from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
 from dfa.config.sources import resolve
 from dfa.data.dataset import Arrays
-from dfa.data.encoding import Encoding
 from dfa.data.samples import Array, Samples
 from dfa.data.sources import read_source
 from dfa.errors import DfaError
 from dfa.inference import Predictor
 from dfa.parallel.world import World
+from dfa.runs.description import Description
 from dfa.runs.folder import write_text
 from dfa.runs.model_file import ModelFile
 from dfa.training.console import Console
@@ -27,45 +28,90 @@ def predict_file(world: World, request: Namespace) -> None:
     console = Console(world.rank == 0)
     model = world.attempt(lambda: ModelFile(request.model), [0])
     description = world.from_root(lambda: model.description())
-    encoding = description.encoding
-    given = {name: getattr(request, name) for name in DEVICE_SETTINGS}
-    settings = world.from_root(lambda: resolve(given | {"precision": description.precision}))
-    arrays = world.attempt(lambda: Arrays.encode(_samples(request), encoding, description.precision), [0])
+    settings = world.from_root(lambda: resolve({name: getattr(request, name) for name in DEVICE_SETTINGS}))
+    samples = world.attempt(lambda: _samples(request, description), [0])
+    arrays = world.attempt(lambda: Arrays.encode(samples, description.encoding, description.precision), [0])
     rows = world.from_root(lambda: arrays.rows)
     predictor = Predictor(world, model, description, settings, console.say)
-    outputs = predictor.outputs(Arrays(rows, arrays.inputs if arrays else None))
-    if outputs is not None:
-        console.say(f"{rows:,} predictions by {description.network} on {predictor.device}")
-        if arrays.targets is not None:
-            console.say(f"accuracy {np.mean(outputs.argmax(axis=1) == arrays.targets[:, 0]):.2%}")
-    if request.out:
-        world.attempt(lambda: _write(Path(request.out), outputs, encoding), [0])
-        console.say(f"saved in {request.out}")
+    sums = predictor.sums(Arrays(rows, arrays.inputs if arrays else None))
+    console.say(f"{rows:,} predictions by {description.network} on {predictor.worker(rows).device.name}")
+    world.attempt(
+        lambda: _report(
+            request, description, samples, arrays.targets, description.activated(np.asarray(sums)), console
+        ),
+        [0],
+    )
 
 
-def _samples(request: Namespace) -> Samples:
-    if request.out and Path(request.out).resolve() in (Path(request.data).resolve(), Path(request.model).resolve()):
-        raise DfaError(f"--out {request.out} would overwrite an input")
-    splits = read_source(request.data)
-    samples: Samples | None = getattr(splits, request.split) if request.split else splits.test or splits.train
-    if samples is None:
+def _samples(request: Namespace, description: Description) -> Samples:
+    for out in filter(None, [request.out, request.confusion]):
+        if Path(out).resolve() == Path(request.data).resolve() or out.endswith(".safetensors"):
+            raise DfaError(f"writing {out} would overwrite the data or a model")
+    if (request.probabilities or request.confusion) and description.encoding.targets.labels is None:
+        raise DfaError("--probabilities and --confusion are for classifiers, and this model predicts quantities")
+    splits = read_source(request.data, description.encoding.image_shape)
+    read = getattr(splits, request.split or ("train" if splits.test is None else "test"))
+    if read is None:
         raise DfaError(f"{request.data} has no {request.split} split")
+    samples = description.encoding.samples(read)
+    if request.confusion and samples.targets is None:
+        raise DfaError(f"--confusion needs a label for each sample of {request.data}")
     return samples
 
 
-def _write(path: Path, outputs: Array | None, encoding: Encoding) -> None:
-    assert outputs is not None
-    labels = [as_cell(label) for label in encoding.labels]
+def _report(
+    request: Namespace,
+    description: Description,
+    samples: Samples,
+    wanted: Array | None,
+    outputs: Array,
+    console: Console,
+) -> None:
+    targets, table = description.encoding.targets, description.encoding.table
+    labels = targets.labels or []
+    if wanted is not None:
+        score = targets.score(outputs, wanted)
+        console.say(
+            f"accuracy {score['accuracy']:.2%}" if labels else f"RMSE {score['rmse']:.4g}, R² {score['r2']:.3f}"
+        )
+    if request.out:
+        predictions = targets.decode(outputs).reshape(len(outputs), -1).T
+        names = table.targets if table else range(len(predictions))
+        columns = {
+            "prediction" if len(predictions) == 1 else f"prediction_{name}": column
+            for name, column in zip(names, predictions, strict=True)
+        }
+        if request.probabilities:
+            columns |= {
+                f"probability_{label}": column
+                for label, column in zip(labels, description.probabilities(outputs).T, strict=True)
+            }
+        cells = {name: column.tolist() for name, column in columns.items()} | (
+            {"sample": samples.names} if samples.names else {}
+        )
+        _write(Path(request.out), [cells, *zip(*cells.values(), strict=True)], console)
+    if request.confusion and wanted is not None:
+        if len(labels) > 5000:
+            raise DfaError("a confusion matrix can have at most 5,000 classes")
+        counts = np.zeros((len(labels) + 1, len(labels)), int)
+        np.add.at(counts, (targets.classes(wanted), targets.class_scores(outputs).argmax(axis=1)), 1)
+        rows = zip([*labels, *["(unknown)"] * bool(counts[-1].any())], counts.tolist(), strict=False)
+        _write(
+            Path(request.confusion), [["true \\ predicted", *labels], *([label, *row] for label, row in rows)], console
+        )
+
+
+def _write(path: Path, rows: Iterable[Iterable[object]], console: Console) -> None:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(
-        [["prediction"], *([labels[best]] for best in outputs.argmax(axis=1))]
-    )
+    csv.writer(text, lineterminator="\n").writerows(map(as_cell, row) for row in rows)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_text(path, text.getvalue())
+    console.say(f"saved {path}")
 
 
-def as_cell(label: object) -> str:
+def as_cell(value: object) -> str:
     """A spreadsheet would run text that starts like a formula. A leading apostrophe keeps it text."""
-    text = str(label)
-    harmless = not text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) or re.fullmatch(r"[+-]?[\d.]*", text)
-    return text if harmless else f"'{text}"
+    if not isinstance(value, str):
+        return f"{value:.9g}" if isinstance(value, float) else str(value)
+    harmless = not value.lstrip().startswith(("=", "+", "-", "@")) or re.fullmatch(r"[+-]?[\d.]*", value)
+    return value if harmless else f"'{value}"

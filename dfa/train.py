@@ -11,21 +11,32 @@ if TYPE_CHECKING:
 
 
 def main(world: World) -> None:
-    from dfa.config.sources import add_flags, resolve
+    from dfa.config.sources import add_flags, chosen, resolve
+    from dfa.extend import load_plugin
     from dfa.training.console import Console
     from dfa.training.run import print_plan
-    from dfa.training.trainer import train
+    from dfa.training.trainer import resume, train
 
     parser = Parser("train", __doc__)
     add_flags(parser)
+    parser.add_argument(
+        "--resume", metavar="DIR", help="continue a run from its last checkpoint, on any number of ranks"
+    )
     parser.add_argument("--plan", type=int, metavar="RANKS", help="print the placement on this many ranks, and stop")
+    parser.add_argument("--plugin", metavar="FILE.py", help="run this file first, to add your own formulas")
     given = vars(parser.parse_args())
-    plan, console = given.pop("plan"), Console(world.rank == 0)
-    settings = world.from_root(lambda: resolve(given))
-    if plan is None:
-        train(world, settings, console)
+    (folder, plan, plugin), console = map(given.pop, ["resume", "plan", "plugin"]), Console(world.rank == 0)
+    if plugin:
+        world.attempt(lambda: load_plugin(plugin))
+    if plan is not None:
+        print_plan(world, world.from_root(lambda: resolve(given)), plan, console)
+        return
+    if folder:
+        outcome = resume(world, folder, world.from_root(lambda: chosen(given)), console)
     else:
-        print_plan(world, settings, plan, console)
+        outcome = train(world, world.from_root(lambda: resolve(given)), console)
+    if outcome.signal:
+        raise SystemExit(128 + outcome.signal)
 
 
 if __name__ == "__main__":

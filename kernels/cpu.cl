@@ -68,10 +68,20 @@ static void score(const Memory *memory, global const Op *op, int step) {
   global real *z = locate(memory, op->b, step), *error = z + op->columns * WIDTH;
   for (int row = 0; row < op->rows; row += WIDTH) {
     const int count = min((int)op->rows - row, WIDTH);
-    transpose(locate(memory, op->a, step) + row * op->a.stride, op->a.stride, z, WIDTH, op->columns, count);
+    transpose(row_of(memory, op->a, step, row), op->a.stride, z, WIDTH, op->columns, count);
     score_samples(memory, op, step, row, z, error);
-    transpose(error, WIDTH, locate(memory, op->out, step) + row * op->out.stride, op->out.stride, count, op->columns);
+    transpose(error, WIDTH, row_of(memory, op->out, step, row), op->out.stride, count, op->depth);
   }
+}
+
+#define FOR_ENTRIES(across) for (int row = 0; row < op->rows; row++) for (int c = 0; c < op->columns; c += across)
+
+INLINE void images(const int kind, const Memory *memory, global const Op *op, int step) {
+  const int columns = kind == GATHER_IMAGES ? 1 : op->columns, down = op->picture.places_down, across = op->picture.places_across;
+  for (int image = 0; image < op->rows; image++)
+    for (int y = 0; y < down; y++)
+      for (int x = 0; x < across; x++)
+        for (int c = 0; c < columns; c += WIDTH) visit(kind, memory, op, step, image, y, x, c);
 }
 
 kernel void run(MEMORY_PARAMETERS, Launch launch, volatile global int *team_lines, global int *mail,
@@ -92,6 +102,11 @@ kernel void run(MEMORY_PARAMETERS, Launch launch, volatile global int *team_line
           case GATHER: gather(&memory, op, step); break;
           case SCORE: score(&memory, op, step); break;
           case COMBINE: combine(&memory, op, step); break;
+          case DROPOUT: FOR_ENTRIES(WIDTH) drop(&memory, op, step, row, c); break;
+          case PERMUTE: FOR_ENTRIES(1) permute(&memory, op, step, row, c); break;
+          case GATHER_IMAGES: images(GATHER_IMAGES, &memory, op, step); break;
+          case POOL: images(POOL, &memory, op, step); break;
+          case UNPOOL: images(UNPOOL, &memory, op, step); break;
           case TRANSPOSE:
             transpose(locate(&memory, op->a, step), op->a.stride, locate(&memory, op->out, step), op->out.stride, op->rows,
                       op->columns);

@@ -1,7 +1,7 @@
 // The work on single numbers and rows that the CPU and GPU kernels share.
 //
 // Ahead of this file the host declares `Op` (see records.py) and the run's formulas:
-// activate(), loss_term() and optimize().
+// activate(), loss_term(), rule_signal() and optimize().
 
 // What a launch works on.
 typedef struct {
@@ -10,13 +10,14 @@ typedef struct {
   global const uchar *inputs;  // one row a sample, of bytes or reals
   global const real *targets;
   global const int *order;     // which sample comes at each position of the pass
-  int samples, batch, byte_inputs;
+  int first_position, samples, end_position;  // `order` covers a stretch of a pass over `samples`
+  int batch, byte_inputs;
 } Memory;
 
 #define MEMORY_PARAMETERS                                                                      \
   global real *arena, global const int *tables, global const Op *ops, global const uchar *inputs, \
       global const real *targets, global const int *order
-#define MEMORY {arena, tables, inputs, targets, order, launch.samples, launch.batch, launch.byte_inputs}
+#define MEMORY {arena, tables, inputs, targets, order, launch.first_position, launch.samples, launch.end_position, launch.batch, launch.byte_inputs}
 
 // A GPU launch is one operation on one step.
 #define OPEN_LAUNCH                           \
@@ -27,6 +28,10 @@ typedef struct {
 INLINE global real *locate(const Memory *memory, Operand operand, int step) {
   const uint slot = operand.slots == 1 ? 0 : (uint)step % (uint)operand.slots;
   return memory->arena + operand.offset + slot * operand.slot_size;
+}
+
+INLINE global real *row_of(const Memory *memory, Operand operand, int step, long row) {
+  return locate(memory, operand, step) + row * operand.stride;
 }
 
 // The epilogue of the forward and feedback matmuls. `side` is where the layer keeps f'(a).
@@ -50,7 +55,7 @@ INLINE void step_weights(vec gradient, global real *weight, long spacing, const 
 }
 
 INLINE long sample_at(const Memory *memory, long position) {
-  return memory->order[min(position, (long)memory->samples - 1)];
+  return memory->order[min(position, (long)memory->end_position - 1) - memory->first_position];
 }
 
 INLINE real input_at(const Memory *memory, long index) {
@@ -59,15 +64,28 @@ INLINE real input_at(const Memory *memory, long index) {
 
 #define COMBINED(how, out, source) (how == COPY ? (source) : how == ADD ? (out) + (source) : (out) * (source))
 
+typedef union {
+  vec all;
+  real lane[WIDTH];
+} Lanes;
+
+INLINE vec target_row(const Memory *memory, const long *samples, int columns, long column) {
+  Lanes targets;
+  for (int i = 0; i < WIDTH; i++) targets.lane[i] = memory->targets[samples[i] * columns + column];
+  return targets.all;
+}
+
 // The loss, best output and error of WIDTH samples, one to a lane. An output's values are `z[c * WIDTH]`.
 INLINE void score_samples(const Memory *memory, global const Op *op, int step, int row, global const real *z,
                           global real *error) {
   const int columns = op->columns, count = min((int)op->rows - row, WIDTH);
   const long first = (long)step * memory->batch, position = first + op->first_row + row;
   const real mean = 1 / (real)min((long)memory->batch, memory->samples - first);
-  union { vec all; real lane[WIDTH]; } label, share, loss, best;
+  Lanes label, share, loss, best;
+  long samples[WIDTH];
   for (int i = 0; i < WIDTH; i++) {
-    label.lane[i] = memory->targets[sample_at(memory, position + i)];
+    samples[i] = sample_at(memory, position + i);
+    label.lane[i] = memory->targets[samples[i]];
     share.lane[i] = position + i < memory->samples ? mean : 0;
   }
 
@@ -85,9 +103,11 @@ INLINE void score_samples(const Memory *memory, global const Op *op, int step, i
   const vec shift = SOFTMAX ? log(total) : (vec)0;
 
   // Through a log-softmax, the gradient g becomes g - softmax * sum(g).
-  vec slopes = (vec)0, term, slope;
+  vec slopes = (vec)0, y, term, slope;
   loss.all = (vec)0;
-#define LOSS_TERM loss_term(SOFTMAX ? load(z + at) - top - shift : load(z + at), label.all == (real)c ? (vec)1 : (vec)0, &term, &slope)
+#define LOSS_TERM                                                                                          \
+  y = DENSE_TARGETS ? target_row(memory, samples, columns, c) : label.all == (real)c ? (vec)1 : (vec)0; \
+  loss_term(SOFTMAX ? load(z + at) - top - shift : load(z + at), y, &term, &slope)
   FOR_OUTPUTS {
     LOSS_TERM;
     loss.all += term;
@@ -96,8 +116,13 @@ INLINE void score_samples(const Memory *memory, global const Op *op, int step, i
   const vec pull = slopes / total;
   FOR_OUTPUTS {
     LOSS_TERM;
-    store(error + at, (SOFTMAX ? slope - pull * load(error + at) : slope) * share.all);
+    if (SOFTMAX) slope -= pull * load(error + at);
+    store(error + at, slope * share.all);
+    if (op->depth > columns) {
+      rule_signal(slope, y, &slope);
+      store(error + at + columns * WIDTH, slope * share.all);
+    }
   }
-  global real *scores = locate(memory, op->side, step) + row * op->side.stride;
+  global real *scores = row_of(memory, op->side, step, row);
   for (int i = 0; i < count; i++, scores += op->side.stride) scores[0] = loss.lane[i], scores[1] = best.lane[i];
 }

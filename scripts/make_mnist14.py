@@ -4,13 +4,11 @@ Usage: python scripts/make_mnist14.py MNIST_FOLDER
 """
 
 import sys
-from pathlib import Path
 
 import numpy as np
 
-from dfa.data.idx import read_idx_folder
 from dfa.data.samples import Array
-from dfa.data.sources import BUNDLED
+from dfa.data.sources import BUNDLED, read_arrays
 
 
 def pooled(images: Array) -> Array:
@@ -18,8 +16,8 @@ def pooled(images: Array) -> Array:
     return np.asarray((images.reshape(-1, 14, 2, 14, 2).sum(axis=(2, 4)) + 2) // 4, np.uint8)
 
 
-train, test = read_idx_folder(Path(sys.argv[1]))
-assert train and test and train.targets is not None and test.targets is not None
+train, test = read_arrays(sys.argv[1])
+assert test and train.targets is not None and test.targets is not None
 np.savez_compressed(
     BUNDLED,
     x_train=pooled(train.inputs[:10_000]),

@@ -9,9 +9,12 @@ from dfa.devices.opencl.cpu import CpuDevice
 from dfa.devices.opencl.gpu import GpuDevice
 from dfa.devices.opencl.gpu_tiles import TILES
 from dfa.devices.opencl.runtime import find_devices
-from dfa.engine.worker import Job, Worker
+from dfa.engine.lowering import Learning
+from dfa.engine.sweep import Job
+from dfa.engine.worker import Worker
 from dfa.formulas.traced import Formulas
 from dfa.initial import Draws
+from dfa.layers import build_network
 from dfa.network import Network
 from dfa.parallel.placement import place
 from dfa.parallel.schedule import Schedule
@@ -19,7 +22,9 @@ from dfa.parallel.world import World
 
 
 def trained(device, network, rule):
-    jobs = [Job(Schedule(network, place(network, 1), 6, rule, 2), 9, [0.01] * len(network.layers))]
+    jobs = [
+        Job(Schedule(network, place(network, 1), 6, rule, 2), 9, Learning([0.01] * len(network.layers), dropout=0.2))
+    ]
     jobs.append(Job.forward(network, jobs[0].schedule.placement, 9, scored=False))
     worker = Worker(World(), device, jobs, np.array([[1 / 255], [-0.5]]))
     for name in worker.tensor_names:
@@ -39,6 +44,7 @@ if sys.argv[1] == "cpu":
 else:
     cases = [(GpuDevice(found, formulas, "float32", tile), dense, "backprop") for tile in (TILES[0], TILES[-1])]
     cases.append((GpuDevice(found, formulas, "float32", TILES[2]), dense, "dfa"))
+cases.append((cases[0][0], build_network((5, 7, 1), ["conv3x3", "pool2", "conv2x3s2", 4], 3, ["tanh"]), "backprop"))
 for device, network, rule in cases:
     expected = trained(NumpyDevice(formulas, "float32", 1), network, rule)
     np.testing.assert_allclose(trained(device, network, rule), expected, atol=1e-4)

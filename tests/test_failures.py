@@ -25,7 +25,7 @@ def test_on_several_ranks(flags, cause):
     ("given", "cause"),
     [
         ({"layers": "10,,5"}, "--layers must be"),
-        ({"layers": "99999x8"}, "up to 1000 widths"),
+        ({"layers": "99999x8"}, "up to 1000 layers"),
         ({"activation": "relu,tanh"}, "2 names for 3 hidden layers"),
         ({"lr": "nan"}, "--lr must be"),
         ({"lr": "1,2"}, "2 rates for 4 layers"),
@@ -50,7 +50,7 @@ def main(world):
     from dfa.engine.runner import Runner
     run = Runner.run
     if world.rank == 1:
-        Runner.run = lambda self, steps: run(self, steps) if steps.start == 0 else 1 / 0
+        Runner.run = lambda self, steps, events=None: run(self, steps) if steps.start == 0 else 1 / 0
     dfa.train.main(world)
 
 run_command(main)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
 from dfa.config.sources import resolve
-from dfa.data.dataset import stratified
+from dfa.data.preparation import stratified
 from dfa.devices.opencl.cpu_team import Team
 from dfa.formulas.rates import SCHEDULES
 from dfa.initial import Draws, aligned_feedback

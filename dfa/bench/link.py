@@ -18,21 +18,20 @@ def main(world: World) -> None:
 
     from dfa.config.settings import Settings
     from dfa.devices.choose import open_device
-    from dfa.engine.worker import Job, Worker
+    from dfa.engine.sweep import Job
+    from dfa.engine.worker import Worker
     from dfa.formulas.traced import Formulas
     from dfa.network import Network, Slice
     from dfa.parallel.placement import Placement
     from dfa.parallel.schedule import Schedule
 
     settings = Settings(device=sys.argv[1], threads=1)
-    device = open_device(world, settings, Formulas("cross-entropy", "adam"), 0, print)
+    device = open_device(world, settings, Formulas(), 0, print)
 
     def round_trip(transport: str, batch: int, width: int) -> float:
         """A layer's output goes one way and a tiny error comes back, with no arithmetic."""
         placement = Placement(((Slice(0, 0, width),), (Slice(1, 0, 2),)), helper=1)
-        job = Job(
-            Schedule(Network.dense(1, [width], 2, ["relu"]), placement, batch, "dfa"), batch, [0.0, 0.0], computes=False
-        )
+        job = Job(Schedule(Network.dense(1, [width], 2, ["relu"]), placement, batch, "dfa"), batch, computes=False)
         (sweep,) = Worker(world, device, [job], np.ones((2, 1)), transport).sweeps
         times = []
         for _ in range(9):

@@ -15,14 +15,14 @@ from dfa.bench.commands import time_commands
 from dfa.bench.contestants import process
 from dfa.bench.contestants.base import Task
 from dfa.bench.race import OURS, Race, entries
-from dfa.bench.workloads import STANDARD, Workload, drawn
-from dfa.data.encoding import class_labels
-from dfa.data.sources import read_source
+from dfa.bench.workloads import CONVOLUTIONAL, STANDARD, Workload, drawn
+from dfa.data.sources import read_arrays
+from dfa.data.targets import class_labels
 from dfa.devices.base import Array
 from dfa.errors import DfaError
 from dfa.runs.folder import read_json
 
-PARTS = ("standard", "drawn", "sweeps", "commands", "pipeline")
+PARTS = ("standard", "drawn", "convolution", "sweeps", "commands", "pipeline")
 RULES = ("dfa", "backprop")
 _LIBRARIES = ("jax", "torch", "scikit-learn")
 
@@ -38,8 +38,7 @@ def run(path: Path, parts: Sequence[str], request: Mapping[str, Any]) -> dict[st
 
     @cache
     def real(name: str) -> tuple[Array, Array]:
-        train = read_source(request.get(name, name)).train
-        assert train
+        train = read_arrays(request.get(name, name))[0]
         order = np.random.default_rng(0).permutation(len(train))
         return train.inputs.reshape(len(train), -1)[order], np.unique(class_labels(train), return_inverse=True)[1][
             order
@@ -53,6 +52,7 @@ def run(path: Path, parts: Sequence[str], request: Mapping[str, Any]) -> dict[st
     measure: dict[str, Callable[[], Any]] = {
         "standard": lambda: [steps(workload, RULES) for workload in STANDARD],
         "drawn": lambda: [steps(workload, ["dfa"]) for workload in drawn()],
+        "convolution": lambda: [steps(CONVOLUTIONAL, RULES)],
         "sweeps": lambda: _sweeps(race, *real("mnist")),
         "commands": lambda: time_commands(request["mnist"], request["device"]),
         "pipeline": lambda: _pipeline(request["mnist"]),

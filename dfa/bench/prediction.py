@@ -9,18 +9,15 @@ from typing import Any, NamedTuple
 
 from dfa.bench.jobs import python_module
 from dfa.config.settings import Settings
-from dfa.data.dataset import prepare
-from dfa.data.sources import read_source
-from dfa.devices.choose import open_device
 from dfa.engine.costs import measure_costs, time_tasks
-from dfa.formulas.traced import Formulas
 from dfa.parallel.paper_model import paper_model
 from dfa.parallel.placement import Placement, place
 from dfa.parallel.schedule import Schedule, Task
 from dfa.parallel.simulator import Cluster, Wire, simulate
 from dfa.parallel.world import World
-from dfa.training.defaults import batch_rows, network_for
+from dfa.training.console import Console
 from dfa.training.loop import LEG_SECONDS, STEPS_A_DELAY
+from dfa.training.run import Outline
 
 NETWORKS = {"infiniband": Wire(1.5e-6, 12e9), "ethernet": Wire(50e-6, 117e6)}
 """Nominal figures for 100 Gb/s InfiniBand and gigabit Ethernet. Each hop also pays the measured cost of an MPI call."""
@@ -59,14 +56,9 @@ class Forecaster:
     """Times each kind of rank's real tasks on one core of this machine, and hands them to the simulator."""
 
     def __init__(self, settings: Settings) -> None:
-        data = prepare(read_source(settings.data), settings)
-        self.network = network_for(settings, data.encoding)
-        self.batch = batch_rows(settings, data.training_rows)
-        self._epoch_steps = -(-data.training_rows // self.batch)
-        work = self.network.step_work(self.batch, trains=True)
-        self._device = open_device(
-            World(), replace(settings, threads=1), Formulas("cross-entropy", settings.optimizer), work, print
-        )
+        outline = Outline.draw_up(World(), replace(settings, threads=1), Console(False))
+        self.network, self.batch, self._device = outline.description.network, outline.batch, outline.device
+        self._epoch_steps = -(-outline.data.training_rows // self.batch)
         self._costs = cache(lambda rule: measure_costs(self._device, self.network, self.batch, rule))
         self._timed: dict[object, list[float]] = {}
 

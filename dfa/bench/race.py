@@ -60,7 +60,11 @@ class Race:
         cores, limits = len(machine.usable_cores()), []
         for rule in rules:
             task = Task(workload, rule, images, labels, ROUNDS + 2, workload.rate)
-            field = [entry for entry in entries(rule, self.device) if entry.library in workload.libraries]
+            field = [
+                entry
+                for entry in entries(rule, self.device)
+                if entry.library in workload.libraries and not (workload.convolutions and entry.name == NUMPY)
+            ]
             counts = {entry: self._enter(entry, task) for entry in field}
             times: dict[Entry, list[float]] = {entry: [] for entry in field}
             for turn in range(ROUNDS):

@@ -7,13 +7,13 @@ from time import perf_counter
 from dfa.bench.contestants.base import Task
 from dfa.bench.contestants.process import Entry, create
 from dfa.bench.workloads import Workload
-from dfa.data.sources import read_source
+from dfa.data.sources import read_arrays
 
 
 def main(library: str, variant: str, recipe: str) -> None:
     settings = json.loads(recipe)
-    train, test = read_source(settings["data"])
-    assert train and test and train.targets is not None
+    train, test = read_arrays(settings["data"])
+    assert test and train.targets is not None
     batch, rows = settings["batch_size"], len(train) // settings["batch_size"] * settings["batch_size"]
     workload = Workload((784, *settings["layers"], 10), batch, "adam")
     task = Task(

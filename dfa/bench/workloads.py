@@ -4,47 +4,63 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
+from dfa.layers import build_network
 from dfa.network import Network
 
 
 @dataclass(frozen=True)
 class Workload:
     sizes: tuple[int, ...]
+    """The inputs, the dense hidden layers and the outputs."""
     batch: int
     optimizer: str
     data: str = "random"
+    convolutions: tuple[str, ...] = ()
+    """Layers ahead of the dense ones, on 32×32 colour images."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (32, 32, 3) if self.convolutions else self.sizes[:1]
+
+    @property
+    def layers(self) -> tuple[int | str, ...]:
+        return *self.convolutions, *self.sizes[1:-1]
 
     @property
     def network(self) -> Network:
-        return Network.dense(self.sizes[0], self.sizes[1:-1], self.sizes[-1], ["relu"])
+        return build_network(self.shape, self.layers, self.sizes[-1], ["relu"])
 
     @property
     def libraries(self) -> tuple[str, ...]:
-        return "dfa", "jax", "torch", "cuda", "sklearn"
+        return ("dfa", "jax", "torch", "cuda", "sklearn")[: 4 if self.convolutions else 5]
 
     @property
     def rate(self) -> float:
-        return 1e-3 if self.optimizer == "adam" else 0.02 if self.data != "random" else 1e-3
+        return 0.02 if self.optimizer == "sgd" and self.data != "random" else 1e-3
 
     def flop(self, rule: str) -> int:
-        """In the dense matmuls of one step."""
-        weights = [inputs * width for inputs, width in pairwise(self.sizes)]
-        feedback = sum(weights[1:]) if rule == "backprop" else sum(self.sizes[1:-1]) * self.sizes[-1]
-        return 2 * self.batch * (2 * sum(weights) + feedback)
+        """In the matmuls of one step."""
+        products = [layer.inputs * layer.width * layer.positions for layer in self.network.layers]
+        return 2 * self.batch * (2 * sum(products) + (sum(products[1:]) if rule == "backprop" else self._feedback))
 
     def moved_bytes(self) -> int:
         """The least that a step reads and writes: each weight and its state once each way, and B once."""
-        state = self.network.parameters * (3 if self.optimizer == "adam" else 1)
-        return 4 * (2 * state + sum(self.sizes[1:-1]) * self.sizes[-1])
+        return 4 * (2 * self.network.parameters * (3 if self.optimizer == "adam" else 1) + self._feedback)
+
+    @property
+    def _feedback(self) -> int:
+        return sum(layer.width * layer.kept for layer in self.network.layers[:-1]) * self.sizes[-1]
 
     def __str__(self) -> str:
         return f"{self.network}, {self.batch}, {self.optimizer}"
 
 
+CONVOLUTIONAL = Workload(
+    (3072, 64, 10), 64, "adam", "cifar10", ("conv32x5", "pool2", "conv32x5", "pool2", "conv64x5", "pool2")
+)
 STANDARD = (
     Workload((196, 100, 50, 30, 10), 32, "sgd", "mnist14"),
     Workload((784, 128, 64, 10), 32, "adam", "mnist"),

@@ -8,10 +8,15 @@ from difflib import get_close_matches
 from typing import Any, TypeVar
 
 from dfa.config import values as parse
+from dfa.data.strokes import FEATURE_SETS, SPACINGS
 from dfa.errors import DfaError
 from dfa.formulas.activations import ACTIVATIONS
+from dfa.formulas.losses import LOSSES
 from dfa.formulas.optimizers import OPTIMIZERS
 from dfa.formulas.rates import SCHEDULES
+from dfa.formulas.rules import RULES
+from dfa.initial import INITIALISERS
+from dfa.layers import is_pool
 
 T = TypeVar("T")
 DEVICES = ("auto", "opencl", "opencl:cpu", "opencl:gpu", "numpy")
@@ -29,17 +34,34 @@ def _choice(default: T, names: Any, help_text: str) -> T:
 class Settings:
     """A default of None is worked out from the data and the other settings."""
 
-    data: str = _setting("mnist14", str, "NAME|PATH", "mnist14, a folder of IDX files or an .npz file")
+    data: str = _setting(
+        "mnist14", str, "NAME|PATH", "mnist14, mnist, fashion-mnist, cifar10, a table, arrays or a folder"
+    )
+    test_data: str | None = _setting(None, str, "PATH", "scored once, at the end (default: the data's own test split)")
+    target: tuple[str, ...] | None = _setting(
+        None, parse.list_of(str), "COLUMN[,COLUMN…]", "a table's targets, by name or number from 1"
+    )
+    task: str | None = _choice(None, ("classify", "regress"), "by default, what the targets suggest")
+    coding: str = _choice(
+        "one-hot", ("one-hot", "equilateral"), "equilateral puts N classes at a simplex's corners, in N - 1 outputs"
+    )
     scale: str = _choice(
         "auto", ("auto", "range", "none"), "auto centres and scales the inputs; range maps them to ±0.5"
     )
+    image_size: int | None = _setting(None, parse.integer(1, 4096), "N", "resize a folder's images to N×N")
+    strokes: str | None = _choice(None, FEATURE_SETS, "read a table of stroke,label,t,x,y as pen gestures")
+    stroke_points: int = _setting(16, parse.integer(2, 10_000), "D", "points that a stroke is resampled to")
+    stroke_spacing: str = _choice("length", SPACINGS, "what those points are evenly spaced in")
+    stroke_grid: int = _setting(8, parse.integer(2, 1000), "N", "cells along each side, for --strokes grid")
     validation: float = _setting(0.2, parse.fraction, "FRACTION", "the part of the training data held out")
     redraw_validation: bool = _setting(
         False, parse.boolean, "", "draw a new validation set each epoch, as the paper does"
     )
+    flip: bool = _setting(False, parse.boolean, "", "mirror half of the training images")
+    crop: int = _setting(0, parse.integer(0, 1000), "PIXELS", "shift each training image by up to this much")
 
-    layers: tuple[int, ...] = _setting(
-        (100, 50, 30), parse.layer_widths, "WIDTHS", "hidden layers; 7x240 is seven of 240"
+    layers: tuple[int | str, ...] = _setting(
+        (100, 50, 30), parse.layer_words, "LAYERS", "hidden layers, such as 7x240 or conv32x5,pool2,64"
     )
     activation: tuple[str, ...] = _setting(
         ("relu",),
@@ -47,22 +69,38 @@ class Settings:
         "NAME[,NAME…]",
         f"{', '.join(ACTIVATIONS)}: for all, or one each",
     )
-    weight_scale: float = _setting(1.0, parse.positive, "X", "initial weights have deviation X / √inputs")
+    output_activation: str = _choice("identity", ACTIVATIONS, "applied to the outputs before the loss")
+    initialiser: str | None = _choice(None, INITIALISERS, "of the weights (default: by the network's depth)")
+    weight_scale: float = _setting(1.0, parse.positive, "X", "multiplies the initial weights")
     init: str | None = _setting(None, str, "MODEL", "start from these tensors, feedback matrices included")
 
-    rule: str = _choice("dfa", ("dfa", "backprop"), "where each layer's δ comes from")
+    rule: str = _choice("dfa", RULES, "where each layer's δ comes from")
     feedback: str = _choice("aligned", ("aligned", "independent"), "B from the initial weights above, or drawn afresh")
     feedback_seed: int | None = _setting(None, parse.integer(0), "N", "seed of an independent B (default: --seed)")
     feedback_scale: float = _setting(1.0, parse.positive, "X", "B has deviation X / √width")
 
+    loss: str | None = _choice(None, LOSSES, "by default cross-entropy, or squared-error for quantities and corners")
+    label_smoothing: float = _setting(
+        0.0, parse.fraction, "X", "the part of each label that is spread over all classes"
+    )
+    dropout: float = _setting(0.0, parse.fraction, "P", "the chance of dropping a dense hidden unit")
+    l2: float = _setting(0.0, parse.non_negative, "X", "adds X·w to each weight's gradient; adamw shrinks w by lr·X")
     optimizer: str = _choice("adam", OPTIMIZERS, "how a gradient changes the weights")
     lr: tuple[float, ...] | None = _setting(
-        None, parse.list_of(parse.non_negative), "X[,X…]", "the learning rate, or one a layer (default: by optimizer)"
+        None,
+        parse.list_of(parse.non_negative),
+        "X[,X…]",
+        "the learning rate, or one a layer (default: by optimizer and layer)",
     )
-    lr_schedule: str = _choice("linear", SCHEDULES, "all but constant warm up for 5%% of the run, then decay to 0")
-    batch_size: int | str = _setting(32, parse.word_or("full", parse.integer(1)), "N|full", "samples in a step")
+    lr_schedule: str | None = _choice(None, SCHEDULES, "linear (the default) and cosine warm up, then decay to 0")
+    batch_size: int | str | None = _setting(
+        None, parse.word_or("full", parse.integer(1)), "N|full", "samples in a step (default: 32)"
+    )
     epochs: int | None = _setting(
         None, parse.integer(1), "N", "passes over the data (default: 10, more for small data)"
+    )
+    patience: int | None = _setting(
+        None, parse.integer(1), "N", "stop after N epochs with no better validation, and keep the best"
     )
     seed: int = _setting(0, parse.integer(0, 2**63 - 1), "N", "seed of the weights, the split and the shuffles")
 
@@ -79,25 +117,33 @@ class Settings:
     )
     threads: int | None = _setting(None, parse.integer(1, 1024), "N", "for each rank (default: as many as pay off)")
     precision: str = _choice("float32", ("float32", "float64"), "of all arithmetic and stored weights")
+
+    checkpoint_seconds: float = _setting(60.0, parse.non_negative, "S", "save a checkpoint this often, and at the end")
+    max_seconds: float | None = _setting(None, parse.positive, "S", "stop with a checkpoint after this long")
+    diagnostics: bool = _setting(False, parse.boolean, "", "log each layer's alignment, weight norm and dead units")
     trace: int = _setting(
         0, parse.integer(0, 10_000), "STEPS", "record this many steps of the last epoch in trace.json"
     )
     out: str | None = _setting(None, str, "DIR", "the run folder (default: a new one under runs/)")
 
     def __post_init__(self) -> None:
-        hidden = len(self.layers)
-        if len(self.activation) not in (1, hidden):
-            raise DfaError(f"--activation has {len(self.activation)} names for {hidden} hidden layers")
-        if self.lr and len(self.lr) not in (1, hidden + 1):
-            raise DfaError(f"--lr has {len(self.lr)} rates for {hidden + 1} layers, counting the output layer")
-        if self.delay and self.rule == "backprop":
-            raise DfaError("--delay needs a rule with direct feedback; backprop pipelines with --micro-batches")
-        if self.feedback_seed is not None and self.feedback == "aligned":
-            raise DfaError(
-                "--feedback-seed needs --feedback independent: an aligned B follows from the initial weights"
-            )
-        if self.redraw_validation and not self.validation:
-            raise DfaError("--redraw-validation needs --validation above 0")
+        hidden, rule = sum(not is_pool(str(word)) for word in self.layers), RULES[self.rule]
+        conflicts = {
+            f"--activation has {len(self.activation)} names for {hidden} hidden layers": len(self.activation)
+            not in (1, hidden),
+            f"--lr has {len(self.lr or ())} rates for {hidden + 1} layers, counting the output layer": self.lr
+            and len(self.lr) not in (1, hidden + 1),
+            "--delay needs a rule with direct feedback; the others pipeline with --micro-batches": self.delay
+            and rule.route != "direct",
+            "--feedback-seed needs --feedback independent: an aligned B follows from the initial weights": (
+                self.feedback_seed is not None and self.feedback == "aligned" and not rule.mirrored
+            ),
+            "--redraw-validation and --patience need --validation above 0": (self.redraw_validation or self.patience)
+            and not self.validation,
+        }
+        for message, applies in conflicts.items():
+            if applies:
+                raise DfaError(message)
 
 
 def flag(name: str) -> str:

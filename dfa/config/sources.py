@@ -58,5 +58,9 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def as_toml(settings: Settings) -> str:
     return tomli_w.dumps(
-        {name: value for name, value in asdict(settings).items() if value is not None and name != "out"}
+        {
+            name: value
+            for name, value in asdict(settings).items()
+            if value is not None and name not in ("out", "max_seconds")
+        }
     )

@@ -1,8 +1,11 @@
 """Parsers for the values of settings. Each takes text, and raises ValueError saying what it expected."""
 
 import math
+import re
 from collections.abc import Callable, Collection
 from typing import TypeVar
+
+from dfa.layers import is_layer
 
 T = TypeVar("T")
 
@@ -64,13 +67,13 @@ def boolean(text: str) -> bool:
 MOST_LAYERS = 1000
 
 
-def layer_widths(text: str) -> tuple[int, ...]:
-    """Such as 100,50,30. 7x240 is seven layers of 240, and `none` is no hidden layer."""
-    widths: list[int] = []
-    try:
-        for item in [] if text in ("", "none") else text.replace("×", "x").split(","):
-            count, _, width = item.strip().rpartition("x")
-            widths += [integer(1, 10**7)(width)] * integer(1, MOST_LAYERS - len(widths))(count or "1")
-    except ValueError:
-        raise ValueError(f"up to {MOST_LAYERS} widths from 1 to 10,000,000, such as 100,50,30 or 7x240") from None
-    return tuple(widths)
+def layer_words(text: str) -> tuple[int | str, ...]:
+    """Such as conv32x5,pool2,100,50. 7x240 is seven layers of 240, and `none` is no hidden layer."""
+    words: list[int | str] = []
+    for item in [] if text in ("", "none") else text.replace("×", "x").split(","):
+        repeated = re.fullmatch(r"([1-9]\d{0,8})x(.+)", item.strip())
+        count, word = (int(repeated[1]), repeated[2]) if repeated else (1, item.strip())
+        if not is_layer(word) or len(words) + count > MOST_LAYERS:
+            raise ValueError(f"up to {MOST_LAYERS} layers, such as 100,50,30 or 7x240 or conv32x5,pool2,64")
+        words += [int(word) if word.isdecimal() else word] * count
+    return tuple(words)

@@ -1,7 +1,9 @@
-"""A run's data: read and split on rank 0, then given to the ranks that need it."""
+"""A run's data, as the ranks hold it."""
 
 from __future__ import annotations
 
+import mmap
+import zlib
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dfa.config.settings import Settings
-from dfa.data.encoding import MOST_CLASSES, Encoding, class_labels
-from dfa.data.samples import Array, Samples, Splits
-from dfa.errors import DfaError
-from dfa.initial import SHUFFLE, SPLIT, generator
+from dfa.data.arrays import mapped
+from dfa.data.encoding import Encoding
+from dfa.data.samples import Array, Samples
+from dfa.initial import SHUFFLE, generator
 from dfa.parallel.placement import Placement
 from dfa.parallel.world import World
 
@@ -28,11 +30,24 @@ class Arrays(NamedTuple):
 
     @staticmethod
     def encode(samples: Samples, encoding: Encoding, dtype: str) -> Arrays:
-        return Arrays(len(samples), encoding.inputs(samples, dtype), encoding.targets(samples, dtype))
+        targets = None if samples.targets is None else np.ascontiguousarray(encoding.targets.encode(samples), dtype)
+        return Arrays(len(samples), encoding.inputs(samples, dtype), targets)
 
     def spread(self, world: World, placement: Placement) -> Arrays:
+        """From rank 0. A host keeps one copy: in a shared window, or in its page cache if the file is mapped."""
+        if world.size == 1:
+            return self
         readers = [placement.owner[piece] for piece in placement.layers[0]]
-        return Arrays(self.rows, world.spread(self.inputs, readers), world.spread(self.targets, [placement.helper]))
+        if path := world.from_root(lambda: _whole_file(self.inputs)):
+            inputs: Array | None = world.attempt(lambda: mapped(path), readers)
+        else:
+            inputs = world.spread(self.inputs, readers)
+        return Arrays(self.rows, inputs, world.spread(self.targets, [placement.helper]))
+
+
+def _whole_file(inputs: Array | None) -> str | None:
+    name = str(getattr(inputs, "filename", ""))
+    return name if inputs is not None and name.endswith(".npy") and isinstance(inputs.base, mmap.mmap) else None
 
 
 @dataclass(frozen=True)
@@ -43,6 +58,8 @@ class Dataset:
     test: Arrays
     held_out: NDArray[np.bool]
     """Which of `train` are for validation."""
+    notes: list[str]
+    """What was understood of the files."""
 
     @property
     def validation_rows(self) -> int:
@@ -51,6 +68,17 @@ class Dataset:
     @property
     def training_rows(self) -> int:
         return self.train.rows - self.validation_rows
+
+    def fingerprint(self) -> int:
+        """On rank 0: a checksum of all targets, the scaling and a thousand of the samples."""
+        inputs, targets = self.train.inputs, self.train.targets
+        assert inputs is not None and targets is not None
+        parts = (
+            targets,
+            self.encoding.scaling.astype(np.float32),
+            np.ascontiguousarray(inputs[:: max(1, len(inputs) // 1000)]),
+        )
+        return zlib.crc32(b"".join(part.tobytes() for part in parts))
 
     def without_arrays(self) -> Dataset:
         return replace(self, train=Arrays(self.train.rows), test=Arrays(self.test.rows))
@@ -63,33 +91,3 @@ class Dataset:
         random = generator(SHUFFLE, settings.seed, epoch)
         held_out = random.permutation(self.held_out) if settings.redraw_validation else self.held_out
         return random.permutation(np.flatnonzero(~held_out)).astype(np.int32), np.flatnonzero(held_out).astype(np.int32)
-
-
-def prepare(splits: Splits, settings: Settings, labels: Array | None = None) -> Dataset:
-    """`labels` lists the classes, if the training data may lack some."""
-    train, test = splits
-    if train is None:
-        raise DfaError(f"{settings.data} has test data but no training data")
-    found, classes = np.unique(class_labels(train), return_inverse=True)
-    labels = found if labels is None else labels
-    if not 2 <= len(labels) <= MOST_CLASSES:
-        raise DfaError(
-            f"{train.origin}: classifying needs 2 to {MOST_CLASSES:,} classes, and the targets have {len(labels):,}"
-        )
-    held_out = stratified(classes, settings.validation, settings.seed)
-    encoding = Encoding.fit(train, np.flatnonzero(~held_out), labels, settings.scale)
-    scored = test is not None and test.targets is not None
-    encoded_test = Arrays.encode(test, encoding, settings.precision) if test and scored else Arrays(0)
-    return Dataset(encoding, Arrays.encode(train, encoding, settings.precision), encoded_test, held_out)
-
-
-def stratified(classes: Array, fraction: float, seed: int) -> NDArray[np.bool]:
-    """Holds out that fraction of each class, to within a sample, but never a class's only sample."""
-    shuffled = generator(SPLIT, seed).permutation(len(classes))
-    by_class = shuffled[np.argsort(classes[shuffled], kind="stable")]
-    taken = np.diff(np.round(np.arange(len(classes) + 1) * fraction)) > 0
-    held_out = np.empty(len(classes), bool)
-    held_out[by_class] = taken
-    lost = np.flatnonzero(np.bincount(classes, ~held_out) == 0)
-    held_out[by_class[np.searchsorted(classes[by_class], lost)]] = False
-    return held_out

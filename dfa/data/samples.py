@@ -1,11 +1,16 @@
 """What readers return."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from dfa.errors import DfaError
+
+if TYPE_CHECKING:
+    from dfa.data.table import Table
 
 Array = NDArray[Any]
 
@@ -17,6 +22,8 @@ class Samples:
     inputs: Array
     """Samples along the first axis."""
     targets: Array | None
+    names: list[str] | None = None
+    """What to call each sample beside its prediction: an image's file, or a stroke's name."""
 
     def __post_init__(self) -> None:
         if self.inputs.dtype.kind not in "buif":
@@ -32,5 +39,10 @@ class Samples:
 
 
 class Splits(NamedTuple):
-    train: Samples | None
-    test: Samples | None
+    train: Samples | Table | None
+    test: Samples | Table | None
+
+
+def listed(items: Any, most: int = 24) -> str:
+    words = list(map(str, items))
+    return ", ".join(words if len(words) <= most else [*words[: most - 4], f"… ({len(words):,} in all)", *words[-3:]])

@@ -1,26 +1,65 @@
-"""Picks the reader for a name or a path."""
+"""Picks the reader for a name or a path. Readers load their libraries only when they are needed."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
-from dfa.data.arrays import read_npz
+from dfa.data.arrays import read_npy, read_npz
+from dfa.data.cifar import cifar_folder, read_cifar
 from dfa.data.idx import idx_files, read_idx_folder
-from dfa.data.samples import Splits
+from dfa.data.samples import Samples, Splits
 from dfa.errors import DfaError
 
 BUNDLED = Path(__file__).parent / "mnist14.npz"
-NAMES = ("mnist14",)
+NAMES = ("mnist14", "mnist", "fashion-mnist", "cifar10")
+_TABLES = (".csv", ".tsv", ".txt", ".data", ".tab", ".parquet")
 
 
-def read_source(source: str) -> Splits:
+def read_source(source: str, image_shape: Sequence[int] | None = None) -> Splits:
     if source == "mnist14":
         return read_npz(BUNDLED)
     path = Path(source).expanduser()
+    if source in NAMES and not path.is_dir():
+        from dfa.data.downloads import fetched
+
+        path = fetched(source)
     if not path.exists():
         raise DfaError(f"{source}: no such file or folder, and not one of {', '.join(NAMES)}")
-    if path.is_dir():
-        if idx_files(path):
-            return read_idx_folder(path)
-        raise DfaError(f"{path} holds no IDX files, such as train-images-idx3-ubyte.gz")
-    if path.suffix.lower() == ".npz":
+    return _read_folder(path, image_shape) if path.is_dir() else _read_file(path)
+
+
+def read_arrays(source: str) -> tuple[Samples, Samples | None]:
+    """The training and test samples of a source that is not a table."""
+    train, test = read_source(source)
+    if not isinstance(train, Samples) or not isinstance(test, Samples | None):
+        raise DfaError(f"{source} must hold arrays or images to train on")
+    return train, test
+
+
+def _read_folder(folder: Path, image_shape: Sequence[int] | None) -> Splits:
+    if idx_files(folder):
+        return read_idx_folder(folder)
+    if batches := cifar_folder(folder):
+        return read_cifar(batches)
+    if arrays := [path for path in sorted(folder.glob("*.npy")) if path.stem.lower() in ("x", "x_train", "x_test")]:
+        splits = {"test" if "test" in path.stem.lower() else "train": read_npy(path) for path in arrays}
+        return Splits(splits.get("train"), splits.get("test"))
+    from dfa.data.images import read_image_folder
+
+    return read_image_folder(folder, image_shape)
+
+
+def _read_file(path: Path) -> Splits:
+    name = path.name.lower()
+    if name.endswith(".npz"):
         return read_npz(path)
-    raise DfaError(f"{path} is not a kind of file that can be read: use an .npz file or a folder of IDX files")
+    if name.endswith(".npy"):
+        return Splits(read_npy(path), None)
+    if name.removesuffix(".gz").endswith(_TABLES):
+        from dfa.data.table_files import read_table
+
+        return Splits(read_table(path), None)
+    if name.endswith((".pkl", ".pickle", ".pt", ".pth")) or name.startswith("data_batch"):
+        advice = "Pickles can run code and are never loaded: use .npz or .npy files, or the folder of CIFAR-10's binary version"
+    else:
+        advice = "Use a table (.csv, .tsv, .parquet), .npz, .npy, or a folder of images, IDX files or CIFAR-10 batches. Unpack archives, and save spreadsheets as CSV"
+    raise DfaError(f"{path} is not a kind of file that can be read. {advice}")

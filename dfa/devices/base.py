@@ -1,6 +1,7 @@
 """What the engine asks of a device."""
 
 import contextlib
+import math
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -24,6 +25,10 @@ class Device(ABC):
     threads = 1
     shares_memory = True
     does_mail = False
+    fed: object = None
+    """The inputs that programs now read."""
+    largest_buffer: float = math.inf
+    """Bytes."""
     exact_slices = False
     """Whether a neuron's numbers are the same to the bit, however its layer is sliced."""
     host: Array
@@ -34,12 +39,21 @@ class Device(ABC):
         self.dtype = np.dtype(precision)
 
     @abstractmethod
-    def bind(self, ops: Sequence[Op], batch: int) -> Program:
+    def bind(self, todo: Sequence[Op], batch: int) -> Program:
         """Prepares operations for replay. Step t takes samples order[t * batch:][:batch]."""
 
     @abstractmethod
-    def feed(self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32]) -> None:
-        """Sets the samples that programs read from now on. A rank passes None for what it never reads."""
+    def feed(
+        self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32], first: int = 0, total: int = 0
+    ) -> None:
+        """Sets the samples that programs read from now on. A rank passes None for what it never reads.
+
+        With a `total`, `order` is only a stretch of a pass that long, from position `first` on.
+        """
+
+    def forget_samples(self) -> None:
+        """Lets go of the arrays that were fed, and of any copies of them."""
+        self.feed(None, None, np.zeros(1, np.int32))
 
     def panels(self, inputs: int, width: int, batch: int) -> list[Panel]:
         """The fastest layout for a slice's weights, and for all that has the same columns."""

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
+
+from dfa.network import Window
 
 LINE = 16
 """Rows start on multiples of this many numbers: a cache line of float32, and the widest vector."""
@@ -63,6 +66,10 @@ class Tensor:
     slot_size: int
     copies: int = 1
     """Above 1, each thread keeps a copy of its own, one after another. With 0, it is never stored."""
+    base: Tensor | None = None
+    """The tensor whose memory this one shows in another shape."""
+    window: Window | None = None
+    """If given, a row is one place of this window on the images in `base`."""
 
     @property
     def whole(self) -> View:
@@ -149,6 +156,21 @@ class Arena:
     def overlay(room: View, rows: int, width: int, stride: int) -> View:
         """A tensor laid over room that is already reserved."""
         return Tensor((Block(range(width), room.span().start, stride),), rows, 1, 0).whole
+
+    @staticmethod
+    def patches(images: View, window: Window) -> View:
+        base = images.tensor
+        rows = base.rows // math.prod(window.padded) * math.prod(window.grid)
+        block = Block(range(len(images.columns) * math.prod(window.kernel)), base.blocks[0].offset, 0)
+        return Tensor((block,), rows, base.slots, base.slot_size, base=base, window=window).whole
+
+    @staticmethod
+    def flattened(images: View, rows: int) -> View:
+        base = images.tensor
+        width = base.slot_size // rows
+        return Tensor(
+            (Block(range(width), base.blocks[0].offset, width),), rows, base.slots, base.slot_size, base=base
+        ).whole
 
     @staticmethod
     def copy_of(view: View, lane: int) -> View:

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
+from dfa.devices import numpy_images, ops
 from dfa.devices.base import Array, Device, Program
 from dfa.devices.memory import Arena, View
-from dfa.devices.ops import Activate, Combine, Gather, Matmul, Op, Optimize, Scale, Score
 from dfa.formulas.traced import Formulas
+from dfa.network import Pair
 
 
 class NumpyDevice(Device):
@@ -24,40 +26,53 @@ class NumpyDevice(Device):
         super().allocate(arena)
         self._blocks = cache(lambda view, slot: [self.block(view, block, slot) for block in view.blocks()])
 
-    def feed(self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32]) -> None:
-        self._inputs, self._targets, self._order = inputs, targets, order
+    def feed(
+        self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32], first: int = 0, total: int = 0
+    ) -> None:
+        self.fed, self._inputs, self._targets, self._order = inputs, inputs, targets, order
+        self._first, self._total = first, total or len(order)
 
-    def bind(self, ops: Sequence[Op], batch: int) -> Program:
-        bound = [(op.lag, self._bind(op, batch)) for op in ops]
+    def bind(self, todo: Sequence[ops.Op], batch: int) -> Program:
+        runs: dict[type, Callable[[Any, int], None]] = {
+            ops.Matmul: self._matmul,
+            ops.Gather: partial(self._gather, batch),
+            ops.GatherImages: partial(self._gather_images, batch),
+            ops.Score: partial(self._score, batch),
+            ops.Combine: self._combine,
+            ops.Dropout: self._dropout,
+            ops.Pool: self._pool,
+            ops.Unpool: self._unpool,
+            ops.Permute: self._permute,
+        }
 
         def program(first_tick: int, end_tick: int, first_step: int, end_step: int) -> None:
             with np.errstate(all="ignore"):  # a diverging loss is reported once, by the trainer
                 for tick in range(first_tick, end_tick):
-                    for lag, run in bound:
-                        if first_step <= tick - lag < end_step:
-                            run(tick - lag)
+                    for op in todo:
+                        if first_step <= tick - op.lag < end_step:
+                            runs[type(op)](op, tick - op.lag)
 
         return program
 
-    def _bind(self, op: Op, batch: int) -> Callable[[int], None]:
-        match op:
-            case Matmul():
-                return partial(self._matmul, op)
-            case Gather():
-                return partial(self._gather, op, batch)
-            case Score():
-                return partial(self._score, op, batch)
-            case Combine():
-                return partial(self._combine, op)
-        raise AssertionError("this device does no mail")
-
     def _at(self, view: View, step: int) -> Array:
         """The view's numbers. Only a view of one block can be written through the result."""
-        blocks = self._blocks(view, step % view.tensor.slots)
-        array: Array = blocks[0] if len(blocks) == 1 else np.hstack(blocks)
+        tensor = view.tensor
+        if tensor.window and tensor.base:
+            array = numpy_images.patches(self._at(tensor.base.whole, step), tensor.window)[
+                view.rows.start : view.rows.stop
+            ]
+        else:
+            blocks = self._blocks(view, step % tensor.slots)
+            array = blocks[0] if len(blocks) == 1 else np.hstack(blocks)
         return array.T if view.transposed else array
 
-    def _matmul(self, op: Matmul, step: int) -> None:
+    def _images(self, view: View, size: Pair, step: int) -> Array:
+        return self._at(view, step).reshape(-1, *size, len(view.columns))
+
+    def _put(self, view: View, step: int, values: Array) -> None:
+        self._at(view, step)[:] = values.reshape(view.shape)
+
+    def _matmul(self, op: ops.Matmul, step: int) -> None:
         out = self._at(op.out, step)
         total = self._at(op.a, step) @ self._at(op.b, step)
         if op.start:
@@ -65,45 +80,85 @@ class NumpyDevice(Device):
         match op.finish:
             case None:
                 out[:] = total
-            case Activate(activation, slope):
+            case ops.Activate(activation, slope):
                 out[:], slopes = self.formulas.activations[activation](total)
                 if slope:
                     self._at(slope, step)[:] = slopes
-            case Scale():
+            case ops.Scale():
                 out *= total
-            case Optimize(state, factors):
+            case ops.Optimize(state, factors):
                 stored = [out, *(self._at(view, step) for view in state)]
-                stepped = self.formulas.optimize(total, *stored, *self._at(factors, step)[0])
+                shared = self._at(factors, step)[0, : len(self.formulas.factors.outputs)]
+                stepped = self.formulas.optimize(total, *stored, *shared)
+                # A formula may return one of its inputs, which is about to be overwritten.
+                stepped = [np.copy(new) if any(new is old for old in stored) else new for new in stepped]
                 for array, values in zip(stored, stepped, strict=True):
                     array[:] = values
 
-    def _positions(self, view: View, batch: int, step: int) -> Array:
-        return step * batch + np.arange(view.rows.start, view.rows.stop)
+    def _samples(self, batch: int, op: ops.RowOp, step: int) -> Array:
+        return self._order.take(step * batch - self._first + np.asarray(op.samples), mode="clip")
 
-    def _gather(self, op: Gather, batch: int, step: int) -> None:
+    def _scaled(self, batch: int, op: ops.Gather | ops.GatherImages, step: int) -> Array:
         assert self._inputs is not None
-        samples = self._order.take(self._positions(op.out, batch, step), mode="clip")
         scale, offset = self._at(op.scaling, step)
-        np.add(self._inputs[samples] * scale, offset, out=self._at(op.out, step))
+        return np.asarray(self._inputs[self._samples(batch, op, step)] * scale + offset)
 
-    def _score(self, op: Score, batch: int, step: int) -> None:
+    def _gather(self, batch: int, op: ops.Gather, step: int) -> None:
+        self._put(op.out, step, self._scaled(batch, op, step))
+
+    def _gather_images(self, batch: int, op: ops.GatherImages, step: int) -> None:
+        images = self._scaled(batch, op, step).reshape(len(op.samples), *op.image, -1)
+        images = numpy_images.moved(images, self._at(op.moves, step)) if op.moves else images
+        self._put(op.out, step, numpy_images.framed(images, op.frame))
+
+    def _score(self, batch: int, op: ops.Score, step: int) -> None:
         assert self._targets is not None
-        positions = self._positions(op.error, batch, step)
-        z = self._at(op.outputs, step)
-        labels = self._targets[self._order.take(positions, mode="clip")]
-        y = (labels == np.arange(z.shape[1])).astype(self.dtype)
+        formulas, z, y = self.formulas, self._at(op.outputs, step), self._targets[self._samples(batch, op, step)]
+        y = y if formulas.dense_targets else (y == np.arange(z.shape[1])).astype(self.dtype)
         scores = self._at(op.scores, step)
         scores[:, 1] = z.argmax(axis=1)
-        if self.formulas.softmax:
+        if formulas.softmax:
             z = z - z.max(axis=1, keepdims=True)
             z -= np.log(np.exp(z).sum(axis=1, keepdims=True))
-        terms, error = self.formulas.loss(z, y)
-        if self.formulas.softmax:
+        terms, error = np.broadcast_arrays(*formulas.loss(z, y), z)[:2]
+        if formulas.softmax:
             error = error - np.exp(z) * error.sum(axis=1, keepdims=True)
+        if len(op.error.columns) > z.shape[1]:
+            error = np.hstack([error, *formulas.signal(error, y)])
         scores[:, 0] = terms.sum(axis=1)
-        count = len(self._order)
-        self._at(op.error, step)[:] = np.where(positions[:, None] < count, error / min(batch, count - step * batch), 0)
+        left = self._total - step * batch
+        self._put(op.error, step, np.where(np.asarray(op.samples)[:, None] < left, error / min(batch, left), 0))
 
-    def _combine(self, op: Combine, step: int) -> None:
+    def _combine(self, op: ops.Combine, step: int) -> None:
         out, source = self._at(op.out, step), self._at(op.source, step)
         out[:] = source if op.how == "copy" else out + source if op.how == "add" else out * source
+
+    def _dropout(self, op: ops.Dropout, step: int) -> None:
+        """The same hash as in kernels/images.cl, so that both devices drop the same units."""
+        samples, units = np.asarray(op.samples, np.uint32), op.first_unit + np.arange(op.out.shape[1], dtype=np.uint32)
+        draws = np.add.outer(self._at(op.key, step)[0].astype(np.uint32) + samples * 0x9E3779B1, units * 0x85EBCA77)
+        draws = (draws ^ draws >> 16) * 0x7FEB352D
+        draws = (draws ^ draws >> 15) * 0x846CA68B
+        dropped = int(op.share * 2**24)
+        for view in op.out, op.slope:
+            self._at(view, step)[:] *= (draws >> 8 >= dropped) * self.dtype.type(2**24 / (2**24 - dropped))
+
+    def _pool(self, op: ops.Pool, step: int) -> None:
+        values, slopes = self.formulas.activations[op.activation](self._images(op.sums, op.grid, step))
+        largest, winners = numpy_images.pool(values, op.cell)
+        self._put(op.out, step, numpy_images.framed(largest, op.frame))
+        if op.kept:
+            self._put(op.kept, step, largest)
+        if op.trains:
+            self._put(op.sums, step, winners * slopes)
+
+    def _unpool(self, op: ops.Unpool, step: int) -> None:
+        signal = self._images(op.signal, (op.grid[0] // op.cell[0], op.grid[1] // op.cell[1]), step)
+        delta = self._images(op.delta, op.grid, step) * numpy_images.unpool(signal, op.grid, op.cell)
+        self._put(op.delta, step, delta)
+        if op.spread:
+            self._put(op.spread, step, numpy_images.framed(delta, op.frame))
+
+    def _permute(self, op: ops.Permute, step: int) -> None:
+        source = self._at(op.source, step).reshape(-1, op.taps, len(op.source.columns))
+        self.host[op.out.span().start + op.first + np.tensordot(op.steps, np.indices(source.shape), 1)] = source

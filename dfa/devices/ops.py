@@ -6,10 +6,25 @@ t - lag, and sits out if there is no such step. That alone fills and drains a pi
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Literal, NamedTuple
 
 from dfa.devices.memory import View
+from dfa.network import Pair
+
+
+@dataclass(frozen=True)
+class Op:
+    lag: int = field(default=0, kw_only=True)
+    READ: ClassVar[tuple[str, ...]] = ()
+    WRITTEN: ClassVar[tuple[str, ...]] = ()
+    """The fields that other operations may also touch."""
+
+    def reads(self) -> list[View]:
+        return [view for name in self.READ if (view := getattr(self, name))]
+
+    def writes(self) -> list[View]:
+        return [view for name in self.WRITTEN if (view := getattr(self, name))]
 
 
 @dataclass(frozen=True)
@@ -27,14 +42,16 @@ class Scale:
 
 @dataclass(frozen=True)
 class Optimize:
-    """The sum is a gradient: step the weights in `out`, and their state. The gradient is never stored."""
+    """The sum is a gradient: step the weights in `out`, and their state."""
 
     state: tuple[View, ...]
     factors: View
+    room: View | None = None
+    """Where a device may keep partial sums, if the batch is very tall. Otherwise no gradient is ever stored."""
 
 
 @dataclass(frozen=True)
-class Matmul:
+class Matmul(Op):
     """out = finish(start + a @ b). A `start` of one row is added to every row."""
 
     out: View
@@ -42,9 +59,9 @@ class Matmul:
     b: View
     start: View | None = None
     finish: Activate | Scale | Optimize | None = None
-    lag: int = 0
     scaling: View | None = None
     """If given, `a` is not stored. It stands for the step's samples, which the device gathers as it needs them."""
+    READ = "a", "b", "start"
 
     @property
     def panelled(self) -> View:
@@ -57,8 +74,10 @@ class Matmul:
         match finish:
             case Activate(activation, View() as slope):
                 finish = Activate(activation, slope.cut(rows, columns))
-            case Optimize(state, factors):
-                finish = Optimize(tuple(view.cut(rows, columns) for view in state), factors)
+            case Optimize(state, factors, room):
+                finish = Optimize(
+                    tuple(view.cut(rows, columns) for view in state), factors, room and room.cut(rows, columns)
+                )
         start = self.start and self.start.cut(rows if len(self.start.rows) > 1 else None, columns)
         return Matmul(
             self.out.cut(rows, columns),
@@ -66,12 +85,9 @@ class Matmul:
             self.b.cut(None, columns),
             start,
             finish,
-            self.lag,
             self.scaling,
+            lag=self.lag,
         )
-
-    def reads(self) -> list[View]:
-        return [self.a, self.b] + ([self.start] if self.start else [])
 
     def writes(self) -> list[View]:
         match self.finish:
@@ -83,56 +99,133 @@ class Matmul:
 
 
 @dataclass(frozen=True)
-class Gather:
-    """out = some columns of the step's samples * scaling[0] + scaling[1]. Rows past the last sample repeat it."""
+class RowOp(Op):
+    """An operation on samples that do not affect each other. Each view in READ and WRITTEN has their rows."""
 
-    out: View
-    scaling: View
-    lag: int = 0
-    first_row: int = 0
-    """Where in the batch row 0 of `out`'s tensor lies. The columns are those of `scaling`."""
+    samples: range = field(kw_only=True)
+    """Which of the batch."""
 
-    def reads(self) -> list[View]:
-        return []
+    def part(self, share: range) -> RowOp:
+        views = {name: view for name in (*self.READ, *self.WRITTEN) if (view := getattr(self, name))}
+        tall = {name: len(view.rows) // len(self.samples) for name, view in views.items()}
+        cut = {name: view.cut(range(share.start * tall[name], share.stop * tall[name])) for name, view in views.items()}
+        return replace(self, samples=self.samples[share.start : share.stop], **cut)
 
-    def writes(self) -> list[View]:
-        return [self.out]
+
+class Frame(NamedTuple):
+    """Where an image lies within a larger one of zeros: pixel (y, x) is at corner + (y, x) * step."""
+
+    size: Pair
+    corner: Pair = (0, 0)
+    step: Pair = (1, 1)
 
 
 @dataclass(frozen=True)
-class Score:
+class Gather(RowOp):
+    """out = samples * scaling[0] + scaling[1], in the columns that `scaling` has. Rows past the last sample repeat it."""
+
+    out: View
+    scaling: View
+    WRITTEN = ("out",)
+
+
+@dataclass(frozen=True)
+class GatherImages(RowOp):
+    """Like Gather, into a frame. Each row of `moves` is (down, across, mirrored); what moves in from outside is zero."""
+
+    out: View
+    scaling: View
+    image: Pair
+    frame: Frame
+    moves: View | None
+    READ = ("moves",)
+    WRITTEN = ("out",)
+
+
+@dataclass(frozen=True)
+class Score(RowOp):
     """Compares outputs with the step's targets.
 
-    Each row of `scores` gets (loss, index of the largest output). `error` gets the gradient of the
-    batch's mean loss, which is zero in rows past the last sample: a short batch needs no other care.
+    Each row of `scores` gets (loss, index of the largest output). `error` gets the gradient of the batch's
+    mean loss, and beside it, if it is twice as wide, the rule's signal. Both are zero in rows past the
+    last sample, so a short batch needs no other care.
     """
 
     outputs: View
     error: View
     scores: View
-    lag: int = 0
-
-    def reads(self) -> list[View]:
-        return [self.outputs]
-
-    def writes(self) -> list[View]:
-        return [self.error, self.scores]
+    READ = ("outputs",)
+    WRITTEN = "error", "scores"
 
 
 @dataclass(frozen=True)
-class Combine:
-    """out = source, out += source or out *= source"""
+class Combine(RowOp):
+    """out = source, out += source or out *= source. Each is within one block."""
 
     out: View
     source: View
     how: Literal["copy", "add", "multiply"]
-    lag: int = 0
+    READ = ("source",)
+    WRITTEN = ("out",)
 
-    def reads(self) -> list[View]:
-        return [self.source]
 
-    def writes(self) -> list[View]:
-        return [self.out]
+@dataclass(frozen=True)
+class Dropout(RowOp):
+    """Zeroes a share of `out` and its slopes, and scales up the rest, by a hash of the step's key, the sample and the unit."""
+
+    out: View
+    slope: View
+    key: View
+    share: float
+    first_unit: int
+    """The number of column 0 among all the network's units."""
+    WRITTEN = "out", "slope"
+
+
+@dataclass(frozen=True)
+class Pool(RowOp):
+    """Activates a convolution's sums, a row a pixel, and puts the largest of each cell in `out`'s frame, and in `kept`.
+
+    When training, each sum is replaced by its slope if it was the largest, and by zero if not.
+    """
+
+    sums: View
+    out: View
+    kept: View | None
+    activation: str
+    trains: bool
+    grid: Pair
+    cell: Pair
+    frame: Frame
+    WRITTEN = "sums", "out", "kept"
+
+
+@dataclass(frozen=True)
+class Unpool(RowOp):
+    """delta = delta ⊙ the signal of its cell. `spread` gets a copy, in a frame."""
+
+    delta: View
+    signal: View
+    spread: View | None
+    grid: Pair
+    cell: Pair
+    frame: Frame
+    READ = ("signal",)
+    WRITTEN = "delta", "spread"
+
+
+@dataclass(frozen=True)
+class Permute(Op):
+    """Rearranges one block of weights, whose rows are (channel, tap), for going backwards through an image."""
+
+    out: View
+    source: View
+    taps: int
+    first: int
+    steps: tuple[int, int, int]
+    """An entry lands at `first` + (channel, tap, column) · steps within `out`."""
+    READ = ("source",)
+    WRITTEN = ("out",)
 
 
 COUNTER_INTS = 32
@@ -151,7 +244,7 @@ class Ring(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Exchange:
+class Exchange(Op):
     """Copies `place` into a ring, or out of it, waiting for room or for the message. Only for devices that do mail."""
 
     place: View
@@ -160,13 +253,7 @@ class Exchange:
     """Which of the ring's readers this is. None sends."""
     crowded: bool
     """Whether the ranks outnumber the cores."""
-    lag: int = 0
-
-    def reads(self) -> list[View]:
-        return [self.place]
+    READ = ("place",)
 
     def writes(self) -> list[View]:
         return [] if self.reader is None else [self.place]
-
-
-Op = Matmul | Gather | Score | Combine | Exchange

@@ -6,7 +6,9 @@ from time import perf_counter
 import numpy as np
 
 from dfa.devices.base import Device, Program
-from dfa.engine.worker import Job, Worker
+from dfa.engine.lowering import Learning
+from dfa.engine.sweep import Job
+from dfa.engine.worker import Worker
 from dfa.network import Layer, Network
 from dfa.parallel.paper_model import Cost, Costs
 from dfa.parallel.placement import estimated_costs, place
@@ -19,10 +21,15 @@ _MOST_REPEATS = 32
 
 def measure_costs(device: Device, network: Network, batch: int, rule: str) -> Costs:
     """Times a stand-in of bounded size, and scales each layer's cost from its nearest likeness there."""
-    hidden = network.layers[:-1][:4]
-    widths, activations = [min(layer.width, 512) for layer in hidden], [str(layer.activation) for layer in hidden]
-    stand_in = Network.dense(min(network.inputs, 1024), widths, min(network.outputs, 512), activations)
-    rows = min(batch, 128)
+    if network.layers[0].window:  # convolutions have few weights, so a small batch of the real network will do
+        stand_in, rows = network, min(batch, 4)
+    else:
+        hidden = network.layers[:-1][:4]
+        widths, activations = [min(layer.width, 512) for layer in hidden], [str(layer.activation) for layer in hidden]
+        stand_in, rows = (
+            Network.dense(min(network.inputs, 1024), widths, min(network.outputs, 512), activations),
+            min(batch, 128),
+        )
     times = time_layers(device, stand_in, rows, rule)
 
     def scaled(index: int, layer: Layer, work: float) -> Cost:
@@ -43,7 +50,7 @@ def _distance(one: Layer, other: Layer) -> float:
 
 def time_layers(device: Device, network: Network, batch: int, rule: str) -> Costs:
     schedule = Schedule(network, place(network, 1), batch, rule)
-    times = {
+    times: dict[tuple[str, int | None], float] = {
         (task.kind, task.piece and task.piece.layer): seconds for task, seconds in time_tasks(device, schedule).items()
     }
     kinds = "forward", "backward", "update"
@@ -54,7 +61,7 @@ def time_layers(device: Device, network: Network, batch: int, rule: str) -> Cost
 def time_tasks(device: Device, schedule: Schedule, rank: int = 0, budget: float = 0.02) -> dict[Task, float]:
     """The best seconds for each task of one rank, with no messages. Tasks take turns, so each finds the caches as it does in training."""
     network, samples = schedule.network, schedule.batch * _MOST_REPEATS
-    job = Job(schedule, samples, [0.0] * len(network.layers))
+    job = Job(schedule, samples, Learning([0.0] * len(network.layers)))
     (sweep,) = Worker(World(rank), device, [job], np.ones((2, network.inputs))).sweeps
     order = np.arange(samples, dtype=np.int32) % schedule.batch
     sweep.begin(

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from dfa.devices.base import Device
-from dfa.devices.memory import LINE, round_up, row_stride
+from dfa.devices.memory import round_up
 from dfa.devices.ops import COUNTER_INTS, Exchange, Ring
 from dfa.engine.buffers import Buffers
 from dfa.parallel.actions import Start, Wait, ring_slots
-from dfa.parallel.schedule import Schedule, Value
+from dfa.parallel.schedule import Value
 from dfa.parallel.world import Route, World
 
 
@@ -66,7 +66,7 @@ class Mail:
         self._rings: dict[Value, Ring] = {}
         slots = 1 << (schedule.delay + 1).bit_length()  # an error waits here for its slowest reader
         for value, readers in schedule.readers.items():
-            size = _numbers(schedule, value)
+            size = schedule.numbers(value)
             messages = offset + (1 + len(readers)) * COUNTER_INTS
             self._rings[value] = Ring(offset, messages, size, slots, len(readers))
             offset = round_up(messages + slots * size * itemsize // 4, COUNTER_INTS)
@@ -82,7 +82,7 @@ class Mail:
                 self._rings[value],
                 None if sends else schedule.readers[value].index(rank),
                 self._world.crowded,
-                action.lag,
+                lag=action.lag,
             )
             for value in action.values
             if isinstance(action, Start) == sends
@@ -104,9 +104,3 @@ def open_mail(world: World, device: Device, sweeps: Sequence[Buffers]) -> list[M
         return None
     device.use_mail(window)
     return mail
-
-
-def _numbers(schedule: Schedule, value: Value) -> int:
-    """The length of a value's stretch of the arena, which every rank lays out alike."""
-    width, widest = schedule.widths(value)
-    return (len(schedule.micro_rows[value.micro]) - 1) * row_stride(widest) + round_up(width, LINE)

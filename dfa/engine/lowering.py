@@ -1,110 +1,172 @@
 """The algorithm: each task as device operations. Rows are samples, so every product is transposed."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from dataclasses import dataclass, replace
 
-from dfa.devices.memory import View, ceil_div, even_parts
-from dfa.devices.ops import Activate, Combine, Gather, Matmul, Op, Optimize, Scale, Score
+from dfa.devices.memory import View
+from dfa.devices.ops import Activate, Combine, Dropout, Frame, Gather, GatherImages, Matmul, Op, Optimize, Scale, Score
+from dfa.engine import convolution
 from dfa.engine.buffers import Buffers
-from dfa.engine.parameters import Parameters
-from dfa.network import Slice
+from dfa.engine.parameters import Parameters, Trained
+from dfa.formulas.rules import RULES
+from dfa.network import Pair, Slice
 from dfa.parallel.schedule import Task
 
 TALLEST = 1024
-"""A taller batch adds up its gradient in parts, which fit the caches. The order of the sum is the same."""
+"""A gradient over more rows than this is given room to be added up in parts."""
+
+
+@dataclass(frozen=True)
+class Learning:
+    rates: Sequence[float] = ()
+    """Each layer's learning rate. With none, gradients are left in their buffers and nothing is stepped."""
+    decay: float = 0.0
+    dropout: float = 0.0
+    moved_image: Pair | None = None
+    """The size of the samples as images, if they are shifted or mirrored."""
 
 
 class Lowering:
-    def __init__(self, buffers: Buffers, parameters: Mapping[Slice, Parameters], rates: Sequence[float]) -> None:
-        """`rates` has each layer's learning rate."""
-        self.buffers, self.schedule = buffers, buffers.schedule
-        self._parameters, self._rates = parameters, rates
+    def __init__(
+        self, buffers: Buffers, parameters: Mapping[Slice, Parameters], learning: Learning, keeps_outputs: bool
+    ) -> None:
+        self._buffers, self._schedule, self._network = buffers, buffers.schedule, buffers.schedule.network
+        self._parameters, self._learning, self._keeps_outputs = parameters, learning, keeps_outputs
+        self._rule = RULES[self._schedule.rule or "frozen"]
 
-    def ops(self, task: Task) -> Iterator[Op]:
-        rows = self.schedule.rows(task.micros)
+    def ops(self, task: Task) -> list[Op]:
+        rows = self._schedule.rows(task.micros)
         if task.piece is None:
-            return self._score(rows)
-        if task.kind == "forward":
-            return self._forward(task.piece, rows)
-        if task.kind == "backward":
-            return self._backward(task.piece, rows)
-        parts = even_parts(rows, ceil_div(len(rows), TALLEST))
-        return chain.from_iterable(self._update(task.piece, part, task.lag) for part in parts)
+            return list(self._score(rows))
+        lower = {"forward": self._forward, "backward": self._backward, "update": self._update}[task.kind]
+        return [replace(op, lag=task.lag) if task.lag else op for op in lower(task.piece, rows)]
 
     def _forward(self, piece: Slice, rows: range) -> Iterator[Op]:
         """h = f(W h_below + b), keeping f'(a) for the update."""
-        below, own = self.buffers.input(piece).cut(rows), self._parameters[piece]
-        if piece.layer == 0 and below.tensor.copies:
-            yield Gather(below, self.buffers.scaling())
-        activation = self.schedule.network.layers[piece.layer].activation
-        finish = (
-            Activate(activation, self.buffers.delta(piece).cut(rows) if self.schedule.rule else None)
-            if activation
-            else None
-        )
-        yield Matmul(
-            self.buffers.output(piece.layer).cut(rows, piece.neurons),
-            below,
-            own.weight,
-            own.bias,
-            finish,
-            0,
-            self._scaling(below),
-        )
+        buffers, layer, own = self._buffers, self._network.layers[piece.layer], self._parameters[piece]
+        if piece.layer == 0:
+            yield from self._gather(piece, rows)
+        below, trains = self._input(piece, rows), self._schedule.rule is not None
+        if layer.window:
+            yield Matmul(self._delta(piece, rows), below, own.weight.values, own.bias.values)
+            yield convolution.pool(buffers, piece, rows, trains, self._rule.learns_feedback)
+            return
+        out = buffers.output(piece.layer).cut(rows, piece.neurons)
+        finish = Activate(layer.activation, self._delta(piece, rows) if trains else None) if layer.activation else None
+        yield Matmul(out, below, own.weight.values, own.bias.values, finish, self._scaling(below))
+        if finish and finish.slope and self._learning.dropout:
+            first = sum(each.width for each in self._network.layers[: piece.layer]) + piece.start
+            for block in finish.slope.blocks():
+                part, slope = out.cut(None, block.columns), finish.slope.cut(None, block.columns)
+                yield Dropout(
+                    part, slope, buffers.keys(), self._learning.dropout, first + block.columns.start, samples=rows
+                )
+
+    def _gather(self, piece: Slice, rows: range) -> Iterator[Op]:
+        buffers, window, moved = self._buffers, self._network.layers[0].window, self._learning.moved_image
+        out = buffers.of_samples(buffers.samples(piece, bool(moved)), rows)
+        if image := window.image if window else moved:
+            frame = Frame(window.padded, window.padding) if window else Frame(image)
+            yield GatherImages(
+                out, buffers.scaling(), image, frame, buffers.moves().cut(rows) if moved else None, samples=rows
+            )
+        elif out.tensor.copies:
+            yield Gather(out, buffers.scaling(), samples=rows)
 
     def _score(self, rows: range) -> Iterator[Op]:
-        """e = (softmax(a_N) - y) / n"""
-        outputs = self.buffers.output(self.schedule.network.last).cut(rows)
-        if len(outputs.tensor.blocks) > 1 or not self.schedule.scored:
-            joined = self.buffers.joined() if self.schedule.scored else self.buffers.predictions()
-            for block in outputs.blocks():
-                yield Combine(joined.cut(rows, block.columns), outputs.cut(None, block.columns), "copy")
-            outputs = joined.cut(rows)
-        if self.schedule.scored:
-            yield Score(outputs, self.buffers.error().cut(rows), self.buffers.scores().cut(rows))
+        """e = (softmax(a_N) - y) / n, or the like for another loss."""
+        buffers, scored = self._buffers, self._schedule.scored
+        outputs = buffers.output(self._network.last).cut(rows)
+        if self._keeps_outputs or not scored:
+            yield from _joined(buffers.predictions().cut(rows), outputs, rows)
+        if scored:
+            if len(outputs.tensor.blocks) > 1:
+                joined = buffers.scratch("joined", self._schedule.batch, self._network.outputs).cut(rows)
+                yield from _joined(joined, outputs, rows)
+                outputs = joined
+            yield Score(outputs, buffers.error().cut(rows), buffers.scores().cut(rows), samples=rows)
 
-    def _update(self, piece: Slice, rows: range, lag: int) -> Iterator[Op]:
-        own, delta = self._parameters[piece], self.buffers.delta(piece).cut(rows)
-        if own.feedback:
-            # Direct Feedback Alignment: δa = (B e) ⊙ f'(a), where `delta` holds f'(a) until now
-            yield Matmul(delta, self.buffers.error().cut(rows), own.feedback, None, Scale(), lag)
-
-        # The gradients of b and W are δa and δa h_belowᵀ. Micro-batches add to a sum, and the last one steps.
-        below = self.buffers.input(piece)
-        factors = self.buffers.factors(self._rates[piece.layer])
-        for part, inputs in (own.bias_row, self.buffers.ones()), (own.weight_rows, below):
-            so_far = self.buffers.gradient(piece).cut(part) if rows.start else None
-            if rows.stop < self.schedule.batch:
-                yield Matmul(
-                    self.buffers.gradient(piece).cut(part),
-                    inputs.cut(rows).T,
-                    delta,
-                    so_far,
-                    None,
-                    lag,
-                    self._scaling(inputs),
-                )
+    def _update(self, piece: Slice, rows: range) -> Iterator[Op]:
+        buffers, own, delta = self._buffers, self._parameters[piece], self._delta(piece, rows)
+        if own.feedback and self._rule.route == "direct":
+            outputs, error = self._network.outputs, buffers.error().cut(rows)
+            signal = error.cut(None, range(outputs, 2 * outputs)) if self._rule.signal else error
+            if self._network.layers[piece.layer].window:
+                projected = buffers.pooled("signal", piece)
+                yield Matmul(buffers.flat(projected).cut(rows), signal, own.feedback.values)
+                yield convolution.unpool(buffers, piece, rows, projected)
             else:
-                step = Optimize(tuple(state.cut(part) for state in own.state), factors)
-                yield Matmul(own.stacked.cut(part), inputs.cut(rows).T, delta, so_far, step, lag, self._scaling(inputs))
+                # Direct Feedback Alignment: δa = (B e) ⊙ f'(a), where `delta` holds f'(a) until now.
+                yield Matmul(delta, signal, own.feedback.values, None, Scale())
+            if self._rule.learns_feedback:
+                yield self._step(own.feedback, piece, rows, signal, self._own_output(piece, rows))
+
+        # The gradients of b and W are δa and δa h_belowᵀ.
+        yield self._step(own.bias, piece, rows, buffers.ones().cut(range(len(delta.rows))), delta, decays=False)
+        yield self._step(own.weight, piece, rows, self._input(piece, rows), delta)
+
+    def _step(
+        self, trained: Trained, piece: Slice, rows: range, inputs: View, delta: View, decays: bool = True
+    ) -> Matmul:
+        """Micro-batches add inputsᵀ delta to a sum, and the last of them steps the optimizer."""
+        buffers, learning = self._buffers, self._learning
+        so_far = buffers.gradient(trained.values) if rows.start else None
+        if rows.stop < self._schedule.batch or not learning.rates:
+            return Matmul(buffers.gradient(trained.values), inputs.T, delta, so_far, None, self._scaling(inputs))
+        factors = buffers.factors(learning.rates[piece.layer], learning.decay * decays)
+        room = buffers.gradient(trained.values) if len(delta.rows) > TALLEST else None
+        return Matmul(
+            trained.values, inputs.T, delta, so_far, Optimize(trained.state, factors, room), self._scaling(inputs)
+        )
 
     def _backward(self, piece: Slice, rows: range) -> Iterator[Op]:
         """Backprop: δa = (W_aboveᵀ δa_above) ⊙ f'(a). Each slice above contributes a term of the product."""
-        layers, delta = self.schedule.placement.layers, self.buffers.delta(piece).cut(rows)
-        if piece.layer < self.schedule.network.last and not self._next_to(piece):
-            total, *others = (self.buffers.passed_back(source, piece).cut(rows) for source in layers[piece.layer + 1])
-            yield from (Combine(total, other, "add") for other in others)
-            yield Combine(delta, total, "multiply")
-        for target in layers[piece.layer - 1] if piece.layer else []:
-            weight = self._parameters[piece].weight.cut(target.neurons).T
-            if self._next_to(target):
-                yield Matmul(self.buffers.delta(target).cut(rows), delta, weight, None, Scale())
+        buffers, layers, own = self._buffers, self._schedule.placement.layers, self._parameters[piece]
+        delta = self._delta(piece, rows)
+        if piece.layer < self._network.last and not self._served_in_place(piece):
+            total, *others = (buffers.passed_back(source, piece) for source in layers[piece.layer + 1])
+            own_rows = buffers.of_samples(total, rows)
+            yield from (Combine(own_rows, buffers.of_samples(other, rows), "add", samples=rows) for other in others)
+            if self._network.layers[piece.layer].window:
+                yield convolution.unpool(buffers, piece, rows, total, spreads=piece.layer > 0)
             else:
-                yield Matmul(self.buffers.passed_back(piece, target).cut(rows), delta, weight)
+                for block in delta.blocks():
+                    yield Combine(
+                        delta.cut(None, block.columns), own_rows.cut(None, block.columns), "multiply", samples=rows
+                    )
+        weight = own.backward.values if own.backward and self._rule.mirrored else own.weight.values
+        for target in layers[piece.layer - 1] if piece.layer else []:
+            if self._network.layers[target.layer].window:
+                yield from convolution.pass_back(buffers, piece, target, rows, weight)
+            elif self._served_in_place(target):
+                yield Matmul(self._delta(target, rows), delta, weight.cut(target.neurons).T, None, Scale())
+            else:
+                yield Matmul(buffers.passed_back(piece, target).cut(rows), delta, weight.cut(target.neurons).T)
+
+    def _served_in_place(self, piece: Slice) -> bool:
+        """Whether the slice is dense, and this rank has both it and the whole layer above."""
+        involved = piece, *self._schedule.placement.layers[piece.layer + 1]
+        return not self._network.layers[piece.layer].window and all(each in self._parameters for each in involved)
+
+    def _input(self, piece: Slice, rows: range) -> View:
+        buffers = self._buffers
+        stored = (
+            buffers.output(piece.layer - 1) if piece.layer else buffers.samples(piece, bool(self._learning.moved_image))
+        )
+        return buffers.of_samples(buffers.patches(stored, self._network.reading(piece.layer)), rows)
+
+    def _own_output(self, piece: Slice, rows: range) -> View:
+        if self._network.layers[piece.layer].window:
+            return self._buffers.flat(self._buffers.pooled("kept", piece, ring=True)).cut(rows)
+        return self._buffers.output(piece.layer).cut(rows, piece.neurons)
+
+    def _delta(self, piece: Slice, rows: range) -> View:
+        return self._buffers.of_samples(self._buffers.delta(piece), rows)
 
     def _scaling(self, inputs: View) -> View | None:
-        return None if inputs.tensor.copies else self.buffers.scaling()
+        return None if inputs.tensor.copies else self._buffers.scaling()
 
-    def _next_to(self, piece: Slice) -> bool:
-        """Whether this rank has both the slice and the whole layer above it."""
-        return all(other in self._parameters for other in (piece, *self.schedule.placement.layers[piece.layer + 1]))
+
+def _joined(out: View, source: View, rows: range) -> Iterator[Op]:
+    for block in source.blocks():
+        yield Combine(out.cut(None, block.columns), source.cut(None, block.columns), "copy", samples=rows)

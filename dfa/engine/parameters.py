@@ -1,47 +1,87 @@
 """The numbers that a rank keeps for its slices."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from dfa.devices.base import Device
-from dfa.devices.memory import Arena, View
+import numpy as np
+
+from dfa.devices.base import Array, Device
+from dfa.devices.memory import LINE, Arena, Panel, View, round_up
+from dfa.formulas.rules import RULES
 from dfa.network import Slice
 from dfa.parallel.schedule import Schedule
 
 
-@dataclass(frozen=True)
+class Trained(NamedTuple):
+    values: View
+    state: tuple[View, ...] = ()
+    """The optimizer's, each laid out like the values."""
+
+    def rows(self, rows: range) -> "Trained":
+        return Trained(self.values.cut(rows), tuple(view.cut(rows) for view in self.state))
+
+
+def tensor_names(rule: str | None) -> list[str]:
+    """What a model file holds for each layer."""
+    definition = RULES[rule or "frozen"]
+    return ["weight", "bias"] + ["feedback"] * (definition.route == "direct") + ["backward"] * definition.mirrored
+
+
+def state_names(rule: str, states: int) -> list[str]:
+    """What a checkpoint holds besides."""
+    return [
+        f"{name}.{i}" for name in ["weight", "bias"] + ["feedback"] * RULES[rule].learns_feedback for i in range(states)
+    ]
+
+
 class Parameters:
-    """One slice's. Matrices are stored transposed, a column to a neuron, and the bias is the last row."""
+    """One slice's. Matrices are stored transposed, a column to a neuron, and the bias is the weights' last row."""
 
-    stacked: View
-    state: tuple[View, ...]
-    """The optimizer's, each laid out like `stacked`."""
-    feedback: View | None
+    def __init__(self, device: Device, arena: Arena, schedule: Schedule, piece: Slice) -> None:
+        network, rule = schedule.network, RULES[schedule.rule or "frozen"]
+        self._device, self._piece, self._network = device, piece, network
+        layer = self._layer = network.layers[piece.layer]
+        states = device.formulas.states if schedule.rule else 0
 
-    @property
-    def weight_rows(self) -> range:
-        return self.stacked.rows[:-1]
+        def reserve(rows: int, panels: list[Panel], states: int) -> Trained:
+            return Trained(arena.panelled(rows, panels), tuple(arena.panelled(rows, panels) for _ in range(states)))
 
-    @property
-    def bias_row(self) -> range:
-        return self.stacked.rows[-1:]
+        panels = device.panels(layer.inputs, piece.width, schedule.batch * layer.positions)
+        stacked = reserve(layer.inputs + 1, panels, states)
+        self.weight, self.bias = stacked.rows(range(layer.inputs)), stacked.rows(range(layer.inputs, layer.inputs + 1))
+        self.backward = reserve(layer.inputs, panels, 0) if rule.mirrored and piece.layer else None
+        self.feedback = None
+        if rule.route == "direct" and piece.layer < network.last:
+            if layer.window:  # a column for each channel of each pooled pixel
+                panels = device.panels(network.outputs, layer.kept * round_up(piece.width, LINE), schedule.batch)
+            self.feedback = reserve(network.outputs, panels, states * rule.learns_feedback)
 
-    @property
-    def weight(self) -> View:
-        return self.stacked.cut(self.weight_rows)
+    def fetch(self, name: str, part: Slice) -> Array:
+        """Some neurons' rows of a tensor, as a file has them."""
+        view, columns = self._locate(name, part)
+        if self._by_pixel(name):
+            values = self._pixels(view)[:, :, columns.start : columns.stop].T
+        else:
+            values = self._device.read(view.cut(None, columns)).T
+        return values.reshape(part.width, *(self._network.tensor_shape(name, part.layer) or ())[1:])
 
-    @property
-    def bias(self) -> View:
-        return self.stacked.cut(self.bias_row)
+    def load(self, name: str, part: Slice, values: Array) -> None:
+        view, columns = self._locate(name, part)
+        if self._by_pixel(name):
+            whole = self._pixels(view)
+            whole[:, :, columns.start : columns.stop] = values.reshape(part.width, self._layer.kept, -1).T
+            self._device.write(view, whole.reshape(view.shape))
+        else:
+            self._device.write(view.cut(None, columns), np.reshape(values, (part.width, -1)).T)
 
-    def named(self) -> dict[str, View]:
-        """The tensors of a model file."""
-        return {"weight": self.weight, "bias": self.bias} | ({"feedback": self.feedback} if self.feedback else {})
+    def _locate(self, name: str, part: Slice) -> tuple[View, range]:
+        kind, _, state = name.partition(".")
+        trained: Trained = getattr(self, kind)
+        return trained.state[int(state)] if state else trained.values, range(
+            part.start - self._piece.start, part.stop - self._piece.start
+        )
 
+    def _by_pixel(self, name: str) -> bool:
+        return name.startswith("feedback") and self._layer.window is not None
 
-def reserve(device: Device, arena: Arena, schedule: Schedule, piece: Slice) -> Parameters:
-    network, inputs = schedule.network, schedule.network.layers[piece.layer].inputs
-    panels = device.panels(inputs, piece.width, schedule.batch)
-    copies = 1 + (device.formulas.states if schedule.rule else 0)
-    stacked, *state = (arena.panelled(inputs + 1, panels) for _ in range(copies))
-    has_feedback = schedule.rule == "dfa" and piece.layer < network.last
-    return Parameters(stacked, tuple(state), arena.panelled(network.outputs, panels) if has_feedback else None)
+    def _pixels(self, view: View) -> Array:
+        return self._device.read(view).reshape(self._network.outputs, self._layer.kept, -1)

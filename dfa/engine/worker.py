@@ -2,93 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from dfa import machine
 from dfa.devices.base import Array, Device
-from dfa.devices.memory import Arena, View, ceil_div, even_parts, round_up, row_stride
-from dfa.engine.buffers import Buffers
+from dfa.devices.memory import LINE, Arena, ceil_div, even_parts, round_up, row_stride
 from dfa.engine.links import Link, Messages, open_mail
-from dfa.engine.lowering import Lowering
-from dfa.engine.parameters import reserve
-from dfa.engine.runner import Runner
-from dfa.network import Network, Slice
+from dfa.engine.parameters import Parameters, tensor_names
+from dfa.engine.sweep import Job, Sweep
+from dfa.errors import DfaError
+from dfa.network import Slice
 from dfa.parallel.actions import ring_slots
-from dfa.parallel.placement import Placement
-from dfa.parallel.schedule import Schedule
 from dfa.parallel.world import World
 
 Source = Callable[[str, Slice], Array]
-"""source(name, slice): those neurons' rows of a layer's weight, bias or feedback, as a model file has them."""
+"""source(name, slice): those neurons' rows of one of a layer's tensors, as a model file has them."""
 
 _PORTION = 1 << 22  # numbers that a rank loads, sends or saves at a time
-
-
-class Job(NamedTuple):
-    schedule: Schedule
-    samples: int
-    """The most in one pass."""
-    rates: Sequence[float] = ()
-    """Each layer's learning rate."""
-    computes: bool = True
-    """False leaves only the messages, to time them."""
-
-    @staticmethod
-    def forward(network: Network, placement: Placement, samples: int, scored: bool) -> Job:
-        """Forward passes in equal batches, tall enough to use each weight many times."""
-        batch = len(even_parts(range(samples), ceil_div(samples, 240))[0])
-        return Job(Schedule(network, placement, batch, scored=scored), samples)
-
-
-class Sweep:
-    """Passes over some samples with one schedule."""
-
-    def __init__(self, worker: Worker, job: Job, arena: Arena) -> None:
-        self.schedule, self._worker = job.schedule, worker
-        self.buffers = Buffers(
-            job.schedule, worker.world.rank, worker.device, arena, ceil_div(job.samples, job.schedule.batch)
-        )
-        lowering = Lowering(self.buffers, worker.parameters, job.rates)
-        self._ops = {task: list(lowering.ops(task)) for task in job.schedule.tasks[worker.world.rank]}
-        self._ops = self._ops if job.computes else dict.fromkeys(self._ops, [])
-        self._samples = 0
-
-    def bind(self, scaling: Array, link: Link | None) -> None:
-        device = self._worker.device
-        if self.buffers.has("scaling"):
-            device.write(self.buffers.scaling(), scaling)
-        if self.buffers.has("ones"):
-            device.write(self.buffers.ones(), 1.0)
-        self.runner = Runner(self._worker.world.rank, device, self.schedule, self._ops, link)
-
-    def begin(self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32]) -> range:
-        """Starts a pass over the samples listed in `order`. Returns its steps."""
-        self._worker.device.feed(inputs, targets, order)
-        self._samples = len(order)
-        return range(ceil_div(len(order), self.schedule.batch))
-
-    def run_all(self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32]) -> Array | None:
-        """One whole pass. The helper gets its results."""
-        steps = self.begin(inputs, targets, order)
-        self.runner.run(steps)
-        return self.results(steps) if self._worker.is_helper else None
-
-    def set_rates(self, steps_done: int, factors: Array) -> None:
-        """`factors` multiplies the learning rates in each step of this pass."""
-        device, count = self._worker.device, len(factors)
-        for rate in self.buffers.rates:
-            columns = device.formulas.factors(rate * factors, steps_done + 1.0 + np.arange(count))
-            if columns:
-                device.write_steps(self.buffers.factors(rate), range(count), np.column_stack(columns))
-
-    def results(self, steps: range) -> Array:
-        """On the helper, a row for each sample of these steps: its loss and best output, or with no targets, its outputs."""
-        view = self.buffers.scores() if self.schedule.scored else self.buffers.predictions()
-        return self._worker.device.read_steps(view, steps)[: self._samples - steps.start * self.schedule.batch]
+_LARGEST_BUFFER = 2**31 - 1  # kernels address a batch's activations with 32 bits
 
 
 class Worker:
@@ -98,10 +30,9 @@ class Worker:
         """All jobs share the first one's network and placement, and its weights."""
         self.world, self.device = world, device
         first = jobs[0].schedule
-        self.network: Network = first.network
-        self.placement: Placement = first.placement
+        self.network, self.placement = first.network, first.placement
         self.is_helper = world.rank == first.placement.helper
-        self.tensor_names = ["weight", "bias"] + ["feedback"] * (first.rule == "dfa")
+        self.tensor_names = tensor_names(first.rule)
         world.attempt(lambda: self._check_memory(jobs), world.neighbours[:1])
         world.attempt(lambda: self._allocate(jobs))
         buffers = [sweep.buffers for sweep in self.sweeps]
@@ -110,63 +41,63 @@ class Worker:
         links: Sequence[Link | None] = mail or [
             Messages(world, device, each) if world.size > 1 else None for each in buffers
         ]
-        for sweep, link in zip(self.sweeps, links, strict=True):
-            sweep.bind(scaling, link)
+        world.attempt(lambda: self._bind(scaling, links))
+
+    def portions(self, name: str, pieces: Iterable[Slice] | None = None) -> Iterator[tuple[Slice, Slice]]:
+        """Each slice that has this tensor, with each part of it that is small enough to handle at once."""
+        for piece in self.placement.owner if pieces is None else pieces:
+            if shape := self.network.tensor_shape(name, piece.layer):
+                for part in even_parts(piece.neurons, ceil_div(piece.width * math.prod(shape[1:]), _PORTION), LINE):
+                    yield piece, Slice(piece.layer, part.start, part.stop)
 
     def draw(self, name: str, source: Source) -> None:
         """Fills tensors from a source that every rank can consult."""
-        for piece, portion in self._portions(name):
-            if piece in self.parameters:
-                self.device.write(self._view(name, piece, portion), np.atleast_2d(source(name, portion).T))
+        for piece, part in self.portions(name, self.parameters):
+            self.parameters[piece].load(name, part, source(name, part))
 
-    def scatter(self, name: str, source: Source | None, layers: Sequence[int] | None = None) -> None:
+    def scatter(self, name: str, source: Source | None, pieces: Iterable[Slice] | None = None) -> None:
         """Fills tensors from a source that only rank 0 has."""
-        for piece, portion in self._portions(name, layers):
-            values = self.world.move(source(name, portion) if source else None, 0, self.placement.owner[piece])
+        for piece, part in self.portions(name, pieces):
+            values = self.world.move(source(name, part) if source else None, 0, self.placement.owner[piece])
             if values is not None:
-                self.device.write(self._view(name, piece, portion), np.atleast_2d(values.T))
+                self.parameters[piece].load(name, part, values)
 
-    def collect(self, name: str, layer: int) -> Iterator[Array]:
-        """Streams a tensor's rows to rank 0. Every rank must run this to its end."""
-        for piece, portion in self._portions(name, [layer]):
-            own = self.device.read(self._view(name, piece, portion)).T if piece in self.parameters else None
-            values = self.world.move(own, self.placement.owner[piece], 0)
+    def collect(self, name: str, pieces: Iterable[Slice], destination: int = 0) -> Iterator[Array]:
+        """Streams these slices' rows of a tensor to one rank. Their owners must run this to its end too."""
+        for piece, part in self.portions(name, pieces):
+            own = self.parameters[piece].fetch(name, part) if piece in self.parameters else None
+            values = self.world.move(own, self.placement.owner[piece], destination)
             if values is not None:
                 yield values
 
-    def _view(self, name: str, piece: Slice, portion: Slice) -> View:
-        return (
-            self.parameters[piece]
-            .named()[name]
-            .cut(None, range(portion.start - piece.start, portion.stop - piece.start))
-        )
-
-    def _portions(self, name: str, layers: Sequence[int] | None = None) -> Iterator[tuple[Slice, Slice]]:
-        for layer in range(len(self.network.layers)) if layers is None else layers:
-            if not self.network.tensor_shape(name, layer):
-                continue
-            depth = max(self.network.layers[layer].inputs, self.network.outputs)
-            for piece in self.placement.layers[layer]:
-                for part in even_parts(piece.neurons, ceil_div(piece.width * depth, _PORTION), 16):
-                    yield piece, Slice(layer, part.start, part.stop)
-
     def _allocate(self, jobs: Sequence[Job]) -> None:
-        arena = Arena()
-        owned = self.placement.owned[self.world.rank]
-        self.parameters = {piece: reserve(self.device, arena, jobs[0].schedule, piece) for piece in owned}
+        arena, rank = Arena(), self.world.rank
+        self.parameters = {
+            piece: Parameters(self.device, arena, jobs[0].schedule, piece) for piece in self.placement.owned[rank]
+        }
         self.parameter_bytes = arena.size * self.device.dtype.itemsize
-        self.sweeps = [Sweep(self, job, arena) for job in jobs]
+        self.sweeps = [Sweep(job, rank, self.device, arena, self.parameters) for job in jobs]
         self.device.allocate(arena)
+
+    def _bind(self, scaling: Array, links: Sequence[Link | None]) -> None:
+        for sweep, link in zip(self.sweeps, links, strict=True):
+            sweep.bind(scaling, link)
 
     def _check_memory(self, jobs: Sequence[Job]) -> None:
         """An estimate for this host's ranks together, made before anything of that size is laid out."""
-        numbers, trains = 0, bool(jobs[0].schedule.rule)
+        numbers, network, first = 0, self.network, jobs[0].schedule
+        copies = 1 + bool(first.rule) * (self.device.formulas.states + (first.micro_batches > 1))
         for rank in self.world.neighbours:
             rows = sum(job.schedule.batch * ring_slots(job.schedule, rank) for job in jobs)
             for piece in self.placement.owned[rank]:
-                inputs = self.network.layers[piece.layer].inputs
-                copies = 1 + trains * (self.device.formulas.states + (jobs[0].schedule.micro_batches > 1))
-                numbers += round_up(piece.width, 16) * (inputs * copies + trains * self.network.outputs)
-                numbers += rows * (row_stride(inputs) + 2 * trains * row_stride(piece.width))
+                layer = network.layers[piece.layer]
+                numbers += round_up(piece.width, LINE) * (layer.inputs * copies + layer.kept * network.outputs)
+                numbers += rows * row_stride(layer.width) * (layer.positions + network.pixels(piece.layer + 1))
         advice = " on this host. Use smaller layers or batches, or more hosts"
-        machine.require_memory(numbers * self.device.dtype.itemsize, f"the network {self.network}", advice)
+        machine.require_memory(numbers * self.device.dtype.itemsize, f"the network {network}", advice)
+        widest = max(
+            row_stride(layer.width) * network.pixels(i + 1) * len(self.placement.layers[i])
+            for i, layer in enumerate(network.layers)
+        )
+        if first.batch * max(widest, row_stride(network.inputs)) > _LARGEST_BUFFER:
+            raise DfaError(f"a batch of {first.batch:,} is too large for the network {network}: lower --batch-size")

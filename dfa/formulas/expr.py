@@ -77,11 +77,17 @@ class Expr:
         raise DfaError("a formula cannot branch with `if`, `max` or `min`: use `where`, `maximum` or `minimum`")
 
 
+def _where(condition: Any, a: Any, b: Any) -> Any:
+    return np.where(condition != 0, a, b).astype(np.result_type(condition, a, b), copy=False)
+
+
 _NUMPY: dict[str, Callable[..., Any]] = {
-    **{op: getattr(np, op) for op in ["add", "multiply", "negative", "divide", "power", "maximum", "exp", "log", "sqrt", "tanh"]},
+    **{op: getattr(np, op) for op in ["add", "multiply", "negative", "divide", "power", "maximum"]},
+    **{op: getattr(np, op) for op in ["exp", "log", "sqrt", "tanh"]},
     "greater": lambda a, b: np.greater(a, b).astype(np.result_type(a, b)),
-    "where": lambda condition, a, b: np.where(condition != 0, a, b).astype(np.result_type(condition, a, b), copy=False),
+    "where": _where,
 }
+ARITY = dict.fromkeys(_NUMPY, 2) | dict.fromkeys(["negative", "exp", "log", "sqrt", "tanh"], 1) | {"where": 3}
 
 
 def lift(term: Expr | float) -> Expr:
@@ -126,6 +132,10 @@ def minimum(a: Expr | float, b: Expr | float) -> Expr:
 def where(condition: Expr, a: Expr | float, b: Expr | float) -> Expr:
     a, b = lift(a), lift(b)
     return a if a.equals(0) and b.equals(0) else _node("where", condition, a, b)
+
+
+def sign(x: Expr) -> Expr:
+    return (x > 0) - (x < 0)
 
 
 def ordered(roots: Iterable[Expr], leaves: Iterable[Expr] = ()) -> list[Expr]:

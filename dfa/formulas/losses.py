@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from dfa.formulas.expr import Expr
+from dfa.formulas.expr import Expr, exp, log, maximum
 
 
 @dataclass(frozen=True)
@@ -15,4 +15,7 @@ class Loss:
 
 LOSSES: dict[str, Loss] = {
     "cross-entropy": Loss(lambda z, y: -y * z, softmax=True),
+    "squared-error": Loss(lambda z, y: 0.5 * (z - y) ** 2),
+    "binary-cross-entropy": Loss(lambda z, y: maximum(z, 0) - y * z + log(1 + exp(-abs(z)))),
+    "hinge": Loss(lambda z, y: maximum(1 - (2 * y - 1) * z, 0)),  # each class against the rest
 }

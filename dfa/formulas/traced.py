@@ -1,13 +1,15 @@
 """The formulas of one run, traced into the functions that a device compiles or evaluates."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dfa.formulas.activations import ACTIVATIONS
+from dfa.errors import DfaError
+from dfa.formulas.activations import ACTIVATIONS, BUILT_IN
 from dfa.formulas.expr import Expr, derivative, evaluate, lift, ordered, variable
 from dfa.formulas.losses import LOSSES
 from dfa.formulas.optimizers import OPTIMIZERS, Optimizer
+from dfa.formulas.rules import RULES
 
 
 @dataclass(frozen=True)
@@ -20,33 +22,55 @@ class Function:
 
 
 class Formulas:
-    """Holds every known activation, so that one compiled program serves any network."""
+    """Holds every built-in activation, so that one compiled program serves any network."""
 
-    def __init__(self, loss: str, optimizer: str) -> None:
-        a, z, y = variable("a"), variable("z"), variable("y")
-        self.activations = {name: _with_slope(f(a), a) for name, f in ACTIVATIONS.items()}
+    def __init__(
+        self,
+        loss: str = "cross-entropy",
+        optimizer: str = "adam",
+        rule: str = "dfa",
+        own_activations: Mapping[str, Callable[[Expr], Expr]] | None = None,
+        output_activation: str = "identity",
+        smoothing: tuple[float, int] = (0.0, 1),
+        decays: bool = False,
+        dense_targets: bool = False,
+    ) -> None:
+        """`smoothing` is the part of each label to spread, and over how many classes."""
+        a, z, y, e = map(variable, "azye")
+        # The first activation has the fastest epilogue, so a user's own goes there.
+        known = {**(own_activations or {}), **{name: ACTIVATIONS[name] for name in BUILT_IN}}
+        self.activations = {name: _with_slope(f(a), a) for name, f in known.items()}
         """a -> (f(a), f'(a))"""
-        self.loss = _with_slope(LOSSES[loss].term(z, y), z, y)
+        target = y * (1 - smoothing[0]) + smoothing[0] / smoothing[1]
+        self.loss = _with_slope(LOSSES[loss].term(known[output_activation](z), target), z, y)
         """(z, y) -> (term, d term / d z)"""
         self.softmax = LOSSES[loss].softmax
+        self.dense_targets = dense_targets
+        """Whether a sample's target is a row of numbers, rather than the number of its class."""
+        signal = RULES[rule].signal
+        self.signal = Function([e, y], [lift(signal(e, y)) if signal else e])
         self.states = OPTIMIZERS[optimizer].states
-        self.factors, self.optimize = _trace_optimizer(OPTIMIZERS[optimizer])
-        """(rate, step number) -> factors, and (gradient, weight, *state, *factors) -> (weight, *state)"""
+        self.factors, self.optimize = _trace_optimizer(OPTIMIZERS[optimizer], decays)
+        """(rate, decay, step number) -> factors, and (gradient, weight, *state, *factors) -> (weight, *state)"""
 
 
 def _with_slope(value: Expr, *inputs: Expr) -> Function:
     return Function(inputs, [lift(value), derivative(lift(value), inputs[0])])
 
 
-def _trace_optimizer(optimizer: Optimizer) -> tuple[Function, Function]:
-    """Splits a step in two. What depends only on the rate and the step number is worked out once, in float64."""
-    lr, t, w, g = map(variable, ["lr", "t", "w", "g"])
+def _trace_optimizer(optimizer: Optimizer, decays: bool) -> tuple[Function, Function]:
+    """Splits a step in two. What all weights share is worked out once a step, on the host and in float64."""
+    lr, decay, t, w, g = map(variable, ["lr", "decay", "t", "w", "g"])
     state = [variable(f"state{i}") for i in range(optimizer.states)]
-    outputs = [lift(output) for output in optimizer.step(w, g, state, lr, t)]
+    weight = w * (1 - lr * decay) if decays and optimizer.decoupled else w
+    gradient = g + decay * w if decays and not optimizer.decoupled else g
+    outputs = [lift(output) for output in optimizer.step(weight, gradient, state, lr, t)]
+    if len(outputs) != 1 + optimizer.states:
+        raise DfaError(f"an optimizer with {optimizer.states} states must return the weight and each of them")
     per_weight = {w, g, *state}
     for node in ordered(outputs):
         if per_weight.intersection(node.args):
             per_weight.add(node)
     used = [arg for node in ordered(outputs) if node in per_weight for arg in node.args] + outputs
     factors = list(dict.fromkeys(node for node in used if node not in per_weight and node.op != "constant"))
-    return Function([lr, t], factors), Function([g, w, *state, *factors], outputs)
+    return Function([lr, decay, t], factors), Function([g, w, *state, *factors], outputs)

@@ -54,7 +54,8 @@ class Placement:
 def estimated_costs(network: Network) -> list[float]:
     """Each layer's multiply-adds for one sample: forward, feedback and gradient, in whole vectors."""
     return [
-        round_up(layer.width, LINE) * (2 * layer.inputs + (network.outputs if layer.activation else 0) + LINE)
+        round_up(layer.width, LINE)
+        * ((2 * layer.inputs + LINE) * layer.positions + layer.kept * network.outputs * bool(layer.activation))
         for layer in network.layers
     ]
 

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from dfa.devices.memory import ceil_div, even_parts
+from dfa.devices.memory import LINE, ceil_div, even_parts, round_up, row_stride
+from dfa.formulas.rules import RULES
 from dfa.network import Network, Slice
 from dfa.parallel.placement import Placement
 
@@ -46,6 +47,10 @@ class Schedule:
     scored: bool = True
     """Whether there are targets to compare the outputs with."""
 
+    @property
+    def route(self) -> str | None:
+        return self.rule and RULES[self.rule].route
+
     @cached_property
     def micro_rows(self) -> list[range]:
         return even_parts(range(self.batch), self.micro_batches)
@@ -65,9 +70,9 @@ class Schedule:
         if task.kind == "forward":
             below = layers[piece.layer - 1] if piece.layer else []
             return [Value("output", micro, source) for micro in task.micros for source in below]
-        if self.rule == "backprop" and task.kind == "update":
+        if self.route == "layerwise" and task.kind == "update":
             return []
-        if self.rule == "backprop" and piece.layer < self.network.last:
+        if self.route == "layerwise" and piece.layer < self.network.last:
             return [Value("back", micro, source, piece) for micro in task.micros for source in layers[piece.layer + 1]]
         return [Value("error", micro) for micro in task.micros]
 
@@ -80,12 +85,21 @@ class Schedule:
         below = self.placement.layers[piece.layer - 1] if task.kind == "backward" and piece.layer else []
         return [Value("back", micro, piece, target) for micro in task.micros for target in below]
 
-    def widths(self, value: Value) -> tuple[int, int]:
-        """A value's columns, and those of the widest value stored beside it."""
-        if value.source and not value.target:
-            return value.source.width, max(piece.width for piece in self.placement.layers[value.source.layer])
-        width = value.target.width if value.target else self.network.outputs
-        return width, width
+    def layout(self, value: Value) -> tuple[int, int, int]:
+        """A value's rows for each sample, its columns, and its row stride. Every rank lays it out alike."""
+        if value.target:
+            layer, width = self.network.layers[value.target.layer], value.target.width
+            return layer.kept, width, round_up(width, LINE) if layer.window else row_stride(width)
+        if value.source:
+            widest = max(piece.width for piece in self.placement.layers[value.source.layer])
+            return self.network.pixels(value.source.layer + 1), value.source.width, row_stride(widest)
+        width = self.network.outputs * (2 if self.rule and RULES[self.rule].signal else 1)
+        return 1, width, row_stride(width)
+
+    def numbers(self, value: Value) -> int:
+        """The length of a value's message."""
+        tall, width, stride = self.layout(value)
+        return (len(self.micro_rows[value.micro]) * tall - 1) * stride + round_up(width, LINE)
 
     def maker(self, value: Value) -> int:
         return self.placement.owner[value.source] if value.source else self.placement.helper
@@ -113,7 +127,7 @@ class Schedule:
             [Task("forward" if piece else "score", piece, micro) for piece in (*pieces, *scoring)] for micro in micros
         ]
         ahead = min(self._stages_after[rank], count - 1)
-        if self.rule == "backprop":
+        if self.route == "layerwise":
             # One forward, one backward, once enough micro-batches are under way to fill the later stages.
             backward = [[Task("backward", piece, micro) for piece in reversed(pieces)] for micro in micros]
             pairs = zip(forward[ahead:], backward, strict=False)
@@ -129,14 +143,16 @@ class Schedule:
         updates = [
             Task("update", piece, group, self.lag(piece.layer))
             for piece in pieces
+            if self.route != "none" or piece.layer == self.network.last
             for group in (groups if self.lag(piece.layer) == 0 else [range(count)])
         ]
         if self.placement.ranks > 1:
             return tasks + sorted(updates, key=lambda task: (-task.lag, task.micros.start))
         # With nobody waiting, each update is put off until just before the layer's next forward pass.
         # The arithmetic is the same, and the weights cross the memory bus once instead of twice.
-        late = [update._replace(lag=update.lag + 1) for update in updates]
-        return [task for pair in zip(late, tasks, strict=False) for task in pair] + tasks[len(late) :]
+        for update in updates:
+            tasks.insert(tasks.index(Task("forward", update.piece, range(1))), update._replace(lag=update.lag + 1))
+        return tasks
 
     @cached_property
     def _stages_after(self) -> list[int]:

@@ -119,7 +119,7 @@ class _Walk:
             )
 
     def _bytes(self, value: Value) -> int:
-        return len(self._schedule.micro_rows[value.micro]) * self._schedule.widths(value)[1] * self._itemsize
+        return self._schedule.numbers(value) * self._itemsize
 
     def _send(self, rank: int, readers: list[int], size: int) -> dict[int, float]:
         """Half of a local copy's time falls on the sender. A host's link carries one message at a time."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from numpy.typing import NDArray
@@ -111,6 +112,7 @@ class World:
         raise SystemExit(1)
 
 
+@cache
 def join_world() -> World:
     if not under_launcher():
         return World()

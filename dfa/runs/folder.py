@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import csv
+import errno
+import fcntl
 import json
+import math
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -15,9 +18,10 @@ from typing import IO, Any
 
 from dfa.errors import DfaError
 
-MODEL, BEST, CONFIG, METRICS, SUMMARY, ERROR, TRACE = (
-    "model.safetensors", "best.safetensors", "config.toml", "metrics.csv", "summary.json", "error.txt", "trace.json",
-)  # fmt: skip
+MODEL, BEST = "model.safetensors", "best.safetensors"
+CONFIG, METRICS, SUMMARY = "config.toml", "metrics.csv", "summary.json"
+DIAGNOSTICS, TRACE, ERROR = "diagnostics.csv", "trace.json", "error.txt"
+Row = dict[str, float]
 
 
 @contextmanager
@@ -32,13 +36,15 @@ def replacing(path: Path, durable: bool = False) -> Iterator[IO[bytes]]:
                 os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EISDIR, errno.ENOENT):
+            raise
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         partial.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as file:
+def write_text(path: Path, text: str, durable: bool = False) -> None:
+    with replacing(path, durable) as file:
         file.write(text.encode())
 
 
@@ -66,19 +72,37 @@ class RunFolder:
                 RunFolder.check_free(out)
         return RunFolder(path)
 
-    def add_metrics(self, row: Mapping[str, object]) -> None:
-        with (self.path / METRICS).open("a", newline="") as file:
-            writer = csv.DictWriter(file, list(row))
-            if not file.tell():
-                writer.writeheader()
-            writer.writerow(row)
+    def lock(self) -> IO[str]:
+        """Held until the file is closed, or its process dies."""
+        file = (self.path / ".lock").open("w")
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise DfaError(f"another job is writing {self.path}") from None
+        except OSError:
+            pass  # a file system without locks
+        return file
 
-    def metrics(self) -> list[dict[str, float]]:
-        with (self.path / METRICS).open(newline="", encoding="utf-8-sig") as file:
+    def add_rows(self, name: str, rows: Sequence[Row], afresh: bool = False) -> None:
+        path = self.path / name
+        if afresh:
+            path.unlink(missing_ok=True)
+        if rows:
+            with path.open("a", newline="") as file:
+                writer = csv.DictWriter(file, list(rows[0]))
+                if not file.tell():
+                    writer.writeheader()
+                writer.writerows(
+                    {key: "" if math.isnan(value) else value for key, value in row.items()} for row in rows
+                )
+
+    def metrics(self, name: str = METRICS) -> list[Row]:
+        with (self.path / name).open(newline="", encoding="utf-8-sig") as file:
             try:
-                return [{name: float(cell or "nan") for name, cell in row.items()} for row in csv.DictReader(file)]
+                return [{key: float(cell or "nan") for key, cell in row.items()} for row in csv.DictReader(file)]
             except (ValueError, TypeError, csv.Error) as error:
-                raise DfaError(f"{self.path / METRICS} is damaged: {error}") from None
+                raise DfaError(f"{self.path / name} is damaged: {error}") from None
 
     def write_summary(self, summary: Mapping[str, object]) -> None:
         write_text(self.path / SUMMARY, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")

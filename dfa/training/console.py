@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import sys
 from collections.abc import Mapping
 from time import perf_counter
@@ -26,7 +27,7 @@ class Console:
 
     def say(self, text: str) -> None:
         if self._speaks:
-            print("\r\x1b[K" * self._live + text, flush=True)
+            print("\r\x1b[K" * self._live + _printable(text), flush=True)
             self._last = perf_counter()
 
     def header(self, run: Run) -> None:
@@ -34,10 +35,14 @@ class Console:
         world, network, schedule = worker.world, worker.network, run.training.schedule
         self.say(
             f"data     {settings.data}: {data.training_rows:,} training, {data.validation_rows:,} validation and "
-            f"{data.test.rows:,} test samples, {network.outputs} classes"
+            f"{data.test.rows:,} test samples of shape {data.encoding.shape}"
         )
-        self.say(f"network  {network}, {'/'.join(settings.activation)}, {network.parameters:,} parameters")
-        rule = f"dfa with {settings.feedback} B" if settings.rule == "dfa" else settings.rule
+        for note in data.notes:
+            self.say(f"         {note}")
+        self.say(
+            f"network  {network}, {'/'.join(settings.activation)}, {network.parameters:,} parameters, {settings.loss}"
+        )
+        rule = settings.rule + f" with {settings.feedback} B" * ("feedback" in worker.tensor_names)
         rates = sorted(set(settings.lr or ()))
         rate = f"{rates[0]:.3g}" + f" to {rates[-1]:.3g}" * (len(rates) > 1)
         pipeline = f", {len(schedule.micro_rows)} micro-batches" * (settings.micro_batches > 1)
@@ -78,10 +83,9 @@ class Console:
             self.say(f"  ... {done:.0%} of epoch {epoch}, loss {loss:.4f}")
 
     def epoch(self, row: Mapping[str, float], epochs: int) -> None:
-        validation = f"  validation {row['val_accuracy']:.2%}" * (not math.isnan(row["val_accuracy"]))
         self.say(
             f"epoch {row['epoch']:>{len(str(epochs))}}/{epochs}  loss {row['train_loss']:.4f}  "
-            f"training {row['train_accuracy']:.2%}{validation}  {row['train_seconds']:.3f} s"
+            f"{_quality('training', row, 'train')}{_quality('validation', row, 'val')}{row['train_seconds']:.3f} s"
         )
 
     def summary(self, summary: Mapping[str, Any]) -> None:
@@ -89,7 +93,7 @@ class Console:
         self.say("\nseconds  " + "".join(f"{part:>15}" for part in parts))
         for rank in summary["rank_seconds"]:
             self.say(f"rank {rank['rank']:<4}" + "".join(f"{rank[part]:15.4f}" for part in parts))
-        model, step = summary["paper_model"], summary["train_seconds"] / summary["steps"]
+        model, step = summary["paper_model"], summary["train_seconds"] / max(1, summary["steps"])
         self.say(f"\n{summary['steps']:,} steps in {summary['train_seconds']:.3f} s: {step * 1e6:,.0f} µs a step")
         self.say(
             f"the paper's model predicts a speed-up of {model['speedup']:.2f}x on {_count(summary['ranks'], 'rank')}, "
@@ -101,9 +105,21 @@ class Console:
                 f"{model['single_step'] * 1e6:,.0f} µs that one process needs. Run without mpiexec for speed"
             )
         if summary["best_epoch"]:
-            self.say(f"best validation accuracy {summary['best_val_accuracy']:.2%}, at epoch {summary['best_epoch']}")
-        if summary["test_accuracy"] is not None:
-            self.say(f"test accuracy {summary['test_accuracy']:.2%}")
+            self.say(f"{_quality('best validation', summary, 'best_val')}at epoch {summary['best_epoch']}")
+        if test := _quality("test accuracy" if summary["test_accuracy"] is not None else "test", summary, "test"):
+            self.say(test.rstrip())
+
+
+def _quality(label: str, row: Mapping[str, Any], split: str) -> str:
+    accuracy, rmse = (row.get(f"{split}_{name}") for name in ("accuracy", "rmse"))
+    if accuracy is not None and not math.isnan(accuracy):
+        return f"{label} {accuracy:.2%}  "
+    return "" if rmse is None or math.isnan(rmse) else f"{label} RMSE {rmse:.4g}, R² {row[f'{split}_r2']:.3f}  "
+
+
+def _printable(text: str) -> str:
+    """Labels and column names come from files, and must not steer the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", text)
 
 
 def _count(number: int, noun: str) -> str:

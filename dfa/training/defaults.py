@@ -7,29 +7,62 @@ from pathlib import Path
 from dfa.config.settings import Settings
 from dfa.data.encoding import Encoding
 from dfa.data.sources import NAMES
+from dfa.errors import DfaError
+from dfa.formulas.activations import ACTIVATIONS, BUILT_IN
 from dfa.formulas.optimizers import OPTIMIZERS
+from dfa.formulas.stored import store
+from dfa.layers import build_network
 from dfa.network import Network
+from dfa.runs.description import Description
 
 LEAST_SAMPLES_SEEN = 64_000
 """A small data set gets more epochs, so that it sees about 2,000 batches of 32."""
 
 
-def completed(settings: Settings, network: Network, rows: int) -> Settings:
-    return replace(
+def completed(settings: Settings, encoding: Encoding, rows: int) -> tuple[Settings, Description]:
+    targets, rprop = encoding.targets, settings.optimizer == "rprop"
+    network = build_network(encoding.shape, settings.layers, targets.outputs, settings.activation)
+    loss = settings.loss or ("squared-error" if targets.dense else "cross-entropy")
+    if targets.dense and (loss in ("cross-entropy", "binary-cross-entropy", "hinge") or settings.label_smoothing):
+        raise DfaError(
+            f"--loss {loss} and --label-smoothing are for one-hot classes"
+            if settings.loss
+            else "--label-smoothing is for one-hot classes"
+        )
+    if (settings.flip or settings.crop) and not encoding.image_shape:
+        raise DfaError(f"--flip and --crop need images, and a sample has shape {encoding.shape}")
+    full = replace(
         settings,
-        data=settings.data if settings.data in NAMES else _absolute(settings.data),
+        data=_absolute(settings.data),
+        test_data=settings.test_data and _absolute(settings.test_data),
         init=settings.init and _absolute(settings.init),
-        epochs=settings.epochs or min(1000, max(10, math.ceil(LEAST_SAMPLES_SEEN / rows))),
-        lr=settings.lr or (OPTIMIZERS[settings.optimizer].default_rate,),
+        task="regress" if targets.labels is None else "classify",
+        loss=loss,
+        initialiser=settings.initialiser or _initialiser(settings, network),
+        batch_size=settings.batch_size or ("full" if rprop else 32),
+        epochs=settings.epochs or (300 if rprop else min(1000, max(10, math.ceil(LEAST_SAMPLES_SEEN / rows)))),
+        lr=settings.lr or _rates(settings, network),
+        lr_schedule=settings.lr_schedule or ("constant" if rprop else "linear"),
     )
+    own = {
+        name: store(ACTIVATIONS[name])
+        for name in (*settings.activation, settings.output_activation)
+        if name not in BUILT_IN
+    }
+    link = {"squared-error": "linear", "binary-cross-entropy": "sigmoid"}.get(loss, "softmax")
+    return full, Description(network, encoding, settings.output_activation, link, settings.precision, own)
 
 
-def network_for(settings: Settings, encoding: Encoding) -> Network:
-    return Network.dense(encoding.features, settings.layers, encoding.outputs, settings.activation)
+def _initialiser(settings: Settings, network: Network) -> str:
+    return "lecun"
+
+
+def _rates(settings: Settings, network: Network) -> tuple[float, ...]:
+    return (OPTIMIZERS[settings.optimizer].default_rate,)
 
 
 def batch_rows(settings: Settings, rows: int) -> int:
-    return rows if settings.batch_size == "full" else min(int(settings.batch_size), rows)
+    return min(settings.batch_size, rows) if isinstance(settings.batch_size, int) else rows
 
 
 def layer_rates(settings: Settings, network: Network) -> list[float]:
@@ -37,5 +70,9 @@ def layer_rates(settings: Settings, network: Network) -> list[float]:
     return list(settings.lr) * (len(network.layers) // len(settings.lr))
 
 
-def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
+def _absolute(source: str) -> str:
+    return (
+        source
+        if source in (*NAMES, "(arrays)") and not Path(source).is_dir()
+        else str(Path(source).expanduser().absolute())
+    )

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 from time import perf_counter
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,106 +13,177 @@ from dfa.data.dataset import Arrays, Order
 from dfa.devices.base import Array
 from dfa.errors import SharedError
 from dfa.formulas.rates import SCHEDULES
-from dfa.runs.folder import BEST, TRACE, RunFolder, write_text
+from dfa.initial import STEP_DRAWS, generator
+from dfa.runs.checkpoints import Progress, save_checkpoint
+from dfa.runs.folder import BEST, DIAGNOSTICS, METRICS, TRACE, Row, RunFolder, write_text
 from dfa.runs.model_file import save_model
 from dfa.training.console import Console
+from dfa.training.diagnostics import diagnose
 from dfa.training.run import Run
+from dfa.training.stopping import Stopping
 from dfa.training.trace import traced_leg
 
 LEG_SECONDS = 0.25
 """Ranks run this long between two agreements on whether to go on."""
-STEPS_A_DELAY = 64
+STEPS_A_DELAY = 128
 """With a delay, each leg's end drains the pipeline and so affects the weights. Legs then have a fixed length."""
 DIVERGED_LOSS = 1e5
 
-
-class Score(NamedTuple):
-    loss: float = math.nan
-    accuracy: float = math.nan
+Watcher = Callable[[Run, Row], bool]
+"""Called on every rank after each epoch. True stops the run."""
 
 
 class Loop:
-    def __init__(self, run: Run, folder: RunFolder, console: Console) -> None:
-        self._run, self._folder, self._console = run, folder, console
-        self._world = run.worker.world
+    def __init__(self, run: Run, folder: RunFolder, console: Console, progress: Progress, stopping: Stopping) -> None:
+        self._run, self._folder, self._console, self._stopping = run, folder, console, stopping
+        self._world, self._targets = run.worker.world, run.data.encoding.targets
         assert run.settings.epochs
-        self.epochs = run.settings.epochs
-        self.steps = 0
-        self.seconds = 0.0
-        self.rows: list[dict[str, float]] = []
-        self.best: dict[str, float] | None = None
-        self._leg = 4
+        self.epochs, self.progress = run.settings.epochs, progress
+        self.stopped = 0
+        """Why the run stopped before its end, if it did."""
+        self._leg, self._saved = 4, perf_counter()
 
-    def train(self) -> None:
-        run = self._run
-        for epoch in range(1, self.epochs + 1):
-            began = perf_counter()
-            order, held_out = run.data.orders(run.settings, epoch)
-            steps = self._epoch(epoch, order)
-            seconds = float(self._world.largest(np.array([perf_counter() - began]))[0])
-            self.seconds += seconds
-            results = run.training.results(steps) if run.worker.is_helper else None
-            train, validation = self._score(results, run.data.train, order), self.evaluate(run.data.train, held_out)
-            row = {"epoch": epoch, "train_loss": train.loss, "train_accuracy": train.accuracy}
-            row |= {"val_loss": validation.loss, "val_accuracy": validation.accuracy}
-            self._record(row | {"train_seconds": seconds, "steps": self.steps})
+    def train(self, watcher: Watcher | None = None) -> None:
+        progress = self.progress
+        while len(progress.rows) < self.epochs and not self.stopped and not self.out_of_patience:
+            epoch = len(progress.rows) + 1
+            order, held_out = self._run.data.orders(self._run.settings, epoch)
+            if self._epoch(epoch, order):
+                self._finish_epoch(epoch, len(order), held_out)
+                if watcher and watcher(self._run, progress.rows[-1]):
+                    break
+        self.stopped *= len(progress.rows) < self.epochs
 
-    def evaluate(self, arrays: Arrays, order: Order) -> Score:
+    @property
+    def out_of_patience(self) -> bool:
+        best, patience = self.progress.best_epoch, self._run.settings.patience
+        return bool(best and patience and len(self.progress.rows) - best >= patience)
+
+    def checkpoint(self) -> None:
+        save_checkpoint(self._run.worker, self._run.saved_names, self._folder, self.progress)
+        self._saved = perf_counter()
+
+    def evaluate(self, arrays: Arrays, order: Order) -> Row:
+        """The loss, and the accuracy or the error, on every rank."""
+        names = ["loss", *(["accuracy"] if self._targets.labels else ["rmse", "r2"])]
         if not len(order):
-            return Score()
-        score = self._score(self._run.evaluation.run_all(arrays.inputs, arrays.targets, order), arrays, order)
-        self._check(score.loss)
+            return dict.fromkeys(names, math.nan)
+        results = self._run.evaluation.run_all(arrays.inputs, arrays.targets, order)
+        numbers = (
+            np.full(len(names), -math.inf)
+            if results is None
+            else np.array(list(self._score(results, arrays, order).values()))
+        )
+        score = dict(
+            zip(
+                names,
+                self._world.largest(np.nan_to_num(numbers, nan=math.inf, posinf=math.inf, neginf=-math.inf)).tolist(),
+                strict=True,
+            )
+        )
+        self._check(score["loss"], math.inf)
         return score
 
-    def _epoch(self, epoch: int, order: Order) -> range:
-        run, sweep = self._run, self._run.training
-        steps = sweep.begin(run.data.train.inputs, run.data.train.targets, order)
-        numbers = self.steps + np.arange(len(steps))
-        sweep.set_rates(self.steps, SCHEDULES[run.settings.lr_schedule](numbers, self.epochs * len(steps)))
-        done = 0
-        while done < len(steps):
-            leg = steps[done : done + (STEPS_A_DELAY * run.settings.delay or self._leg)]
-            began = perf_counter()
-            if run.settings.trace and epoch == self.epochs and not done:
-                leg = leg if run.settings.delay else steps[: run.settings.trace]
-                trace = traced_leg(run.worker, sweep, leg, run.settings.trace)
-                self._world.attempt(partial(write_text, self._folder.path / TRACE, trace), [0])
-            else:
-                sweep.runner.run(leg)
-            loss = float(sweep.results(leg)[:, 0].mean(dtype=float)) if run.worker.is_helper else 0.0
-            loss, seconds = self._world.largest(
-                np.array([math.inf if math.isnan(loss) else loss, perf_counter() - began])
-            )
-            done, self.steps = leg.stop, self.steps + len(leg)
-            self._check(loss)
+    def _epoch(self, epoch: int, order: Order) -> bool:
+        """Trains what is left of an epoch. False if it is stopped first."""
+        run, progress, began = self._run, self.progress, perf_counter()
+        steps = self._begin(epoch, order)
+        while progress.epoch_steps < len(steps):
+            leg = self._run_leg(steps[progress.epoch_steps :], epoch == self.epochs and not progress.epoch_steps)
+            samples = order[leg.start * run.training.schedule.batch : leg.stop * run.training.schedule.batch]
+            score = self._score(run.training.results(leg), run.data.train, samples) if run.worker.is_helper else {}
+            loss, due = score.get("loss", -math.inf), perf_counter() - self._saved >= run.settings.checkpoint_seconds
+            news = [
+                math.inf if math.isnan(loss) else loss,
+                score.get("accuracy", 0),
+                perf_counter() - began,
+                due,
+                self._stopping.reason(),
+            ]
+            loss, accuracy, seconds, due, stop = self._world.largest(np.array(news)).tolist()
+            progress.steps, progress.epoch_steps = progress.steps + len(leg), leg.stop
+            progress.epoch_seconds += seconds
+            progress.epoch_loss += loss * len(samples)
+            progress.epoch_hits += accuracy * len(samples)
+            self._check(loss, DIVERGED_LOSS if run.settings.scale != "none" or self._targets.labels else math.inf)
             if len(leg) == self._leg:
                 self._leg = max(1, min(16 * len(leg), int(len(leg) * LEG_SECONDS / seconds)))
-            self._console.progress(epoch, self.epochs, done / len(steps), loss)
+            self._console.progress(epoch, self.epochs, leg.stop / len(steps), loss)
+            self.stopped = int(stop)
+            if stop:
+                break
+            if due:
+                self.checkpoint()
+            began = perf_counter()
+        return progress.epoch_steps == len(steps)
+
+    def _begin(self, epoch: int, order: Order) -> range:
+        settings, sweep, train = self._run.settings, self._run.training, self._run.data.train
+        steps = sweep.begin(train.inputs, train.targets, order)
+        done = (epoch - 1) * len(steps)
+        sweep.set_rates(
+            done, SCHEDULES[str(settings.lr_schedule)](done + np.arange(len(steps)), self.epochs * len(steps))
+        )
+        if settings.dropout or settings.flip or settings.crop:
+            random, crop = generator(STEP_DRAWS, settings.seed, epoch), settings.crop
+            keys = random.integers(0, 1 << 24, len(steps))
+            sweep.set_draws(
+                keys,
+                random.integers(
+                    [-crop, -crop, 0],
+                    [crop, crop, settings.flip],
+                    (len(steps) * sweep.schedule.batch, 3),
+                    endpoint=True,
+                ),
+            )
         return steps
 
-    def _check(self, loss: float) -> None:
-        if not loss < DIVERGED_LOSS:
+    def _run_leg(self, left: range, may_trace: bool) -> range:
+        settings, sweep = self._run.settings, self._run.training
+        traced = settings.trace * may_trace
+        leg = left[: STEPS_A_DELAY * settings.delay or traced or min(self._leg, sweep.longest_leg)]
+        if traced:
+            trace = traced_leg(self._run.worker, sweep, leg, traced)
+            self._world.attempt(partial(write_text, self._folder.path / TRACE, trace), [0])
+        else:
+            sweep.run(leg)
+        return leg
+
+    def _check(self, loss: float, limit: float) -> None:
+        if not abs(loss) < limit:
             raise SharedError(
-                f"the loss diverged (to {loss:.3g} by step {self.steps:,}). Lower --lr, or scale the inputs"
+                f"the loss diverged (to {loss:.3g} by step {self.progress.steps:,}). Lower --lr, or scale the inputs"
             )
 
-    def _score(self, results: Array | None, arrays: Arrays, order: Order) -> Score:
-        """The helper's results, as a score on every rank."""
-        score = [-math.inf, -math.inf]
-        if results is not None and arrays.targets is not None:
-            loss = results[:, 0].mean(dtype=float)
-            score = [math.inf if math.isnan(loss) else loss, (results[:, 1] == arrays.targets[order, 0]).mean()]
-        return Score(*self._world.largest(np.array(score)).tolist())
+    def _score(self, results: Array, arrays: Arrays, order: Order) -> Row:
+        assert arrays.targets is not None
+        loss, wanted = {"loss": float(results[:, 0].mean(dtype=float))}, arrays.targets[order]
+        if not self._targets.dense:
+            return loss | {"accuracy": float(np.mean(results[:, 1] == wanted[:, 0]))}
+        with np.errstate(all="ignore"):
+            return loss | self._targets.score(self._run.description.activated(results[:, 2:]), wanted)
 
-    def _record(self, row: dict[str, float]) -> None:
-        self.rows.append(row)
+    def _finish_epoch(self, epoch: int, samples: int, held_out: Order) -> None:
+        run, progress = self._run, self.progress
+        row = {"epoch": epoch, "train_loss": progress.epoch_loss / samples}
+        row |= {
+            "train_accuracy": progress.epoch_hits / samples if self._targets.labels else math.nan,
+            "val_accuracy": math.nan,
+        }
+        row |= {f"val_{name}": value for name, value in self.evaluate(run.data.train, held_out).items()}
+        row |= {"train_seconds": progress.epoch_seconds, "steps": progress.steps}
+        layers = [{"epoch": epoch, **layer} for layer in diagnose(run)] if run.probes else []
+        progress.rows.append(row)
+        progress.diagnostics += layers
+        progress.epoch_steps, progress.epoch_seconds, progress.epoch_loss, progress.epoch_hits = 0, 0.0, 0.0, 0.0
         self._console.epoch(row, self.epochs)
-        if self._world.rank == 0:
-            self._folder.add_metrics({name: "" if math.isnan(value) else value for name, value in row.items()})
-        if not math.isnan(row["val_loss"]) and (not self.best or _merit(row) > _merit(self.best)):
-            self.best = row
-            save_model(self._run.worker, self._run.description, self._folder.path / BEST)
+        self._world.attempt(
+            lambda: (self._folder.add_rows(METRICS, [row]), self._folder.add_rows(DIAGNOSTICS, layers)), [0]
+        )
+        if len(held_out) and (not progress.best_epoch or _merit(row) > _merit(progress.rows[progress.best_epoch - 1])):
+            progress.best_epoch = epoch
+            save_model(run.worker, run.description, self._folder.path / BEST)
 
 
-def _merit(row: dict[str, float]) -> tuple[float, float]:
-    return row["val_accuracy"], -row["val_loss"]
+def _merit(row: Row) -> tuple[float, float]:
+    return 0 if math.isnan(row["val_accuracy"]) else row["val_accuracy"], -row["val_loss"]

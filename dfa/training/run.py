@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dfa.config.settings import Settings
-from dfa.data.dataset import Dataset, prepare
-from dfa.data.sources import read_source
+from dfa.data.dataset import Dataset
+from dfa.data.preparation import load
 from dfa.devices.base import Device
 from dfa.devices.choose import open_device
 from dfa.engine.costs import measure_costs
-from dfa.engine.worker import Job, Sweep, Worker
+from dfa.engine.lowering import Learning
+from dfa.engine.parameters import state_names
+from dfa.engine.sweep import Job, Sweep
+from dfa.engine.worker import Worker
 from dfa.errors import SharedError
-from dfa.formulas.traced import Formulas
+from dfa.formulas.rules import RULES
 from dfa.parallel.paper_model import Costs
 from dfa.parallel.placement import Placement, place
 from dfa.parallel.schedule import Schedule
 from dfa.parallel.world import World
-from dfa.runs.model_file import Description, ModelFile
+from dfa.runs.checkpoints import Checkpoint
+from dfa.runs.description import Description
 from dfa.training.console import Console
-from dfa.training.defaults import batch_rows, completed, layer_rates, network_for
-from dfa.training.start import initialise
+from dfa.training.defaults import batch_rows, completed, layer_rates
+from dfa.training.start import initialise, restore
+
+Loader = Callable[[Settings], Dataset]
 
 
 class Outline(NamedTuple):
@@ -33,26 +40,38 @@ class Outline(NamedTuple):
     batch: int
     device: Device
     costs: Costs
-    placing_costs: list[float] | None
+    slices_exactly: bool
 
     @staticmethod
-    def draw_up(world: World, settings: Settings, console: Console, given: Dataset | None = None) -> Outline:
-        """`given` stands in for reading `settings.data`, on rank 0."""
-        data = world.attempt(lambda: given or prepare(read_source(settings.data), settings), [0])
+    def draw_up(world: World, settings: Settings, console: Console, loader: Loader = load) -> Outline:
+        data = world.attempt(lambda: loader(settings), [0])
         bare = world.from_root(lambda: data.without_arrays())
-        network = network_for(settings, bare.encoding)
-        description = Description(network, bare.encoding, "cross-entropy", settings.precision)
-        batch = batch_rows(settings, bare.training_rows)
-        formulas = Formulas(description.loss, settings.optimizer)
+        settings, description = world.from_root(lambda: completed(settings, bare.encoding, bare.training_rows))
+        network, batch = description.network, batch_rows(settings, bare.training_rows)
+        formulas = description.formulas(
+            loss=settings.loss,
+            optimizer=settings.optimizer,
+            rule=settings.rule,
+            output_activation=settings.output_activation,
+            smoothing=(settings.label_smoothing, network.outputs),
+            decays=settings.l2 > 0,
+            dense_targets=bare.encoding.targets.dense,
+        )
         device = open_device(world, settings, formulas, network.step_work(batch, trains=True), console.say)
         costs = world.from_root(lambda: measure_costs(device, network, batch, settings.rule))
-        # Timings vary, so they decide the placement only where it cannot change the result.
-        exact = settings.rule != "backprop" and all(world.gather_all(device.exact_slices))
-        full = completed(settings, network, bare.training_rows)
-        return Outline(full, data or bare, description, batch, device, costs, costs.totals() if exact else None)
+        return Outline(
+            settings, data or bare, description, batch, device, costs, all(world.gather_all(device.exact_slices))
+        )
 
     def placement(self, ranks: int) -> Placement:
-        return place(self.description.network, ranks, self.placing_costs, self.settings.placement == "balanced")
+        """Timings vary, so they decide the placement only where it cannot change the result."""
+        exact = self.slices_exactly and RULES[self.settings.rule].route != "layerwise"
+        return place(
+            self.description.network,
+            ranks,
+            self.costs.totals() if exact else None,
+            self.settings.placement == "balanced",
+        )
 
 
 @dataclass(frozen=True)
@@ -61,26 +80,59 @@ class Run:
 
     settings: Settings
     data: Dataset
+    fingerprint: int
     description: Description
     costs: Costs
     worker: Worker
     training: Sweep
     evaluation: Sweep
+    probes: list[Sweep]
+    """For diagnostics: they find the rule's gradient and the true one, and step nothing."""
 
     @staticmethod
-    def build(world: World, settings: Settings, console: Console, given: Dataset | None = None) -> Run:
-        model = world.attempt(lambda: ModelFile(settings.init) if settings.init else None, [0])
-        outline = Outline.draw_up(world, settings, console, given)
+    def build(
+        world: World, settings: Settings, console: Console, loader: Loader = load, checkpoint: Checkpoint | None = None
+    ) -> Run:
+        """Only rank 0 calls the loader, or has the checkpoint."""
+        outline = Outline.draw_up(world, settings, console, loader)
         settings, data, network = outline.settings, outline.data, outline.description.network
-        placement = outline.placement(world.size)
+        placement, shape = outline.placement(world.size), data.encoding.shape
         schedule = Schedule(network, placement, outline.batch, settings.rule, settings.micro_batches, settings.delay)
+        moved = (shape[0], shape[1]) if settings.flip or settings.crop else None
         jobs = [
-            Job(schedule, data.training_rows, layer_rates(settings, network)),
+            Job(
+                schedule,
+                data.training_rows,
+                Learning(layer_rates(settings, network), settings.l2, settings.dropout, moved),
+            ),
             Job.forward(network, placement, max(1, data.validation_rows, data.test.rows), scored=True),
         ]
+        for rule in [settings.rule, "backprop"] * settings.diagnostics:
+            jobs.append(Job(replace(schedule, rule=rule, micro_batches=1, delay=0), outline.batch))
         worker = Worker(world, outline.device, jobs, data.encoding.scaling, settings.transport)
-        initialise(worker, settings, model)
-        return Run(settings, data.spread(world, placement), outline.description, outline.costs, worker, *worker.sweeps)
+        fingerprint = world.from_root(data.fingerprint)
+        training, evaluation, *probes = worker.sweeps
+        run = Run(
+            settings,
+            data.spread(world, placement),
+            fingerprint,
+            outline.description,
+            outline.costs,
+            worker,
+            training,
+            evaluation,
+            probes,
+        )
+        if world.from_root(lambda: checkpoint is not None):
+            restore(worker, run.saved_names, checkpoint, fingerprint)
+        else:
+            initialise(worker, settings)
+        return run
+
+    @property
+    def saved_names(self) -> list[str]:
+        """The tensors of a checkpoint."""
+        return self.worker.tensor_names + state_names(self.settings.rule, self.worker.device.formulas.states)
 
 
 def print_plan(world: World, settings: Settings, ranks: int, console: Console) -> None:

@@ -8,14 +8,17 @@ from dfa.engine.worker import Worker
 from dfa.errors import DfaError
 from dfa.initial import Draws, aligned_feedback
 from dfa.network import Network, Slice
+from dfa.runs.checkpoints import Checkpoint
 from dfa.runs.model_file import ModelFile, tensor_shapes
 
 
-def initialise(worker: Worker, settings: Settings, model: ModelFile | None) -> None:
-    """Only rank 0 has the model file, if there is one."""
+def initialise(worker: Worker, settings: Settings) -> None:
     world, network = worker.world, worker.network
     feedback_seed = settings.seed if settings.feedback_seed is None else settings.feedback_seed
-    draws = Draws(network, settings.seed, settings.weight_scale, feedback_seed, settings.feedback_scale)
+    draws = Draws(
+        network, settings.seed, settings.weight_scale, feedback_seed, settings.feedback_scale, str(settings.initialiser)
+    )
+    model = world.attempt(partial(ModelFile, settings.init), [0]) if settings.init else None
     supplied = world.from_root(partial(_supplied, model, network, worker.tensor_names)) if settings.init else []
     for name in worker.tensor_names:
         if name in supplied:
@@ -24,8 +27,24 @@ def initialise(worker: Worker, settings: Settings, model: ModelFile | None) -> N
             worker.draw(name, draws)
         else:
             matrices = aligned_feedback(network, model or draws, settings.feedback_scale)
-            for layer in reversed(range(network.last)):
-                worker.scatter(name, partial(_rows_of, next(matrices)) if world.rank == 0 else None, [layer])
+            for pieces in reversed(worker.placement.layers[:-1]):
+                worker.scatter(name, partial(_rows_of, next(matrices)) if world.rank == 0 else None, pieces)
+
+
+def restore(worker: Worker, names: list[str], checkpoint: Checkpoint | None, fingerprint: int) -> None:
+    """Only rank 0 has the checkpoint."""
+
+    def check() -> None:
+        assert checkpoint
+        if checkpoint.progress.fingerprint != fingerprint:
+            raise DfaError(
+                "the data is not the same as when the run began, so it cannot continue. Start a new run from it with --init"
+            )
+        checkpoint.require(worker.network, names)
+
+    worker.world.attempt(check, [0])
+    for name in names:
+        worker.scatter(name, checkpoint)
 
 
 def _rows_of(matrix: Array, name: str, piece: Slice) -> Array:
@@ -34,7 +53,9 @@ def _rows_of(matrix: Array, name: str, piece: Slice) -> Array:
 
 def _supplied(model: ModelFile | None, network: Network, wanted: list[str]) -> list[str]:
     assert model
-    names = [name for name in wanted if name != "feedback" or any(key.endswith(".feedback") for key in model.shapes)]
+    names = [
+        name for name in wanted if name in ("weight", "bias") or any(key.endswith(f".{name}") for key in model.shapes)
+    ]
     model.require(tensor_shapes(network, names))
     if f"layers.{len(network.layers)}.weight" in model.shapes:
         raise DfaError(f"{model.path} has more layers than the network {network}")

@@ -6,11 +6,12 @@ from typing import Any
 from dfa import machine
 from dfa.parallel.actions import Compute, Start, Wait
 from dfa.parallel.paper_model import paper_model
-from dfa.training.loop import Loop, Score
+from dfa.runs.folder import Row
+from dfa.training.loop import Loop
 from dfa.training.run import Run
 
 
-def summarise(run: Run, loop: Loop, test: Score) -> dict[str, Any]:
+def summarise(run: Run, loop: Loop, test: Row) -> dict[str, Any]:
     world, device, settings = run.worker.world, run.worker.device, run.settings
     spent, placement = run.training.runner.seconds, run.worker.placement
     # Forward and update work share launches, so the time spent computing is split as their costs are.
@@ -28,10 +29,12 @@ def summarise(run: Run, loop: Loop, test: Score) -> dict[str, Any]:
     }
     ranks = world.gather_all(own)
     model = paper_model(run.costs, placement)
-    best = loop.best or {}
+    progress = loop.progress
+    best, last = (progress.rows[epoch - 1] if epoch else {} for epoch in (progress.best_epoch, len(progress.rows)))
     summary = {
         "rule": settings.rule,
-        "feedback": settings.feedback if settings.rule == "dfa" else None,
+        "feedback": settings.feedback if "feedback" in run.worker.tensor_names else None,
+        "status": "stopped" if loop.stopped else "finished",
         "network": str(run.worker.network),
         "device": device.name,
         "processor": machine.processor_name(),
@@ -39,14 +42,14 @@ def summarise(run: Run, loop: Loop, test: Score) -> dict[str, Any]:
         "threads": device.threads,
         "cores": world.node_cores,
         "hosts": len(set(world.nodes)),
-        "epochs": len(loop.rows),
-        "steps": loop.steps,
-        "train_seconds": loop.seconds,
-        "test_accuracy": test.accuracy,
-        "test_loss": test.loss,
-        "val_accuracy": loop.rows[-1]["val_accuracy"],
+        "epochs": len(progress.rows),
+        "steps": progress.steps,
+        "train_seconds": sum(row["train_seconds"] for row in progress.rows) + progress.epoch_seconds,
+        "test_accuracy": None,
+        **{f"test_{name}": value for name, value in test.items()},
+        **{name: value for name, value in last.items() if name.startswith("val_")},
         "best_epoch": best.get("epoch"),
-        "best_val_accuracy": best.get("val_accuracy"),
+        **{f"best_{name}": value for name, value in best.items() if name.startswith("val_")},
         "paper_model": {"single_step": model.single, "parallel_step": model.parallel, "speedup": model.speedup},
         "rank_seconds": ranks,
     }

@@ -5,18 +5,19 @@ from time import perf_counter
 from typing import Any
 
 from dfa.engine.runner import Event
-from dfa.engine.worker import Sweep, Worker
+from dfa.engine.sweep import Sweep
+from dfa.engine.worker import Worker
 from dfa.parallel.actions import Compute, Start
 
 
 def traced_leg(worker: Worker, sweep: Sweep, leg: range, steps: int) -> str:
     """Runs a leg with a launch for each task, and returns the trace of its first steps."""
     world, events = worker.world, list[Event]()
-    sweep.runner.run(range(0), events)  # binding is not part of the timeline
+    sweep.run(range(0), events)  # binding is not part of the timeline
     world.gather_all(None)
     # Ranks on one host share a clock. Hosts are lined up by the moment that they left the barrier.
     origin = world.gather_all(perf_counter())[world.neighbours[0]]
-    sweep.runner.run(leg, events := [])
+    sweep.run(leg, events := [])
     own: list[dict[str, Any]] = [
         {
             "ph": "M",

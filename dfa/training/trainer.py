@@ -1,39 +1,127 @@
-"""Trains, and writes the run folder."""
+"""Trains or resumes, and writes the run folder."""
 
-from contextlib import suppress
-from typing import Any
+import shutil
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dfa.config.settings import Settings
-from dfa.config.sources import as_toml
-from dfa.errors import SharedError, explain
+from dfa.config.settings import Settings, as_text, flag
+from dfa.config.sources import as_toml, read_toml
+from dfa.data.preparation import load
+from dfa.errors import DfaError, SharedError, explain
 from dfa.parallel.world import World
-from dfa.runs.folder import ERROR, MODEL, RunFolder
-from dfa.runs.model_file import save_model
+from dfa.runs.checkpoints import Checkpoint, Progress
+from dfa.runs.folder import BEST, CONFIG, DIAGNOSTICS, ERROR, METRICS, MODEL, RunFolder, replacing, write_text
+from dfa.runs.model_file import ModelFile, save_model
 from dfa.training.console import Console
-from dfa.training.loop import Loop
-from dfa.training.run import Run
+from dfa.training.loop import Loop, Watcher
+from dfa.training.run import Loader, Run
+from dfa.training.stopping import OUT_OF_TIME, Stopping
 from dfa.training.summary import summarise
 
+CHANGEABLE = {
+    "epochs", "patience", "data", "test_data", "micro_batches", "placement", "transport", "device", "kernels",
+    "threads", "checkpoint_seconds", "max_seconds", "diagnostics", "trace",
+}  # fmt: skip
+"""What a resumed run may do differently. The data may have moved, but must be the same."""
 
-def train(world: World, settings: Settings, console: Console) -> dict[str, Any]:
+
+class Outcome(NamedTuple):
+    folder: RunFolder
+    summary: dict[str, Any]
+    signal: int
+    """The one that stopped the run, or 0."""
+
+
+class Hooks(NamedTuple):
+    loader: Loader = load
+    watcher: Watcher | None = None
+    lasting: bool = True
+    """False is for a folder that is about to be thrown away, and needs no last checkpoint."""
+
+
+def train(world: World, settings: Settings, console: Console, hooks: Hooks = Hooks()) -> Outcome:  # noqa: B008
+    stopping = Stopping(settings.max_seconds)
     world.attempt(lambda: RunFolder.check_free(settings.out), [0])
-    run = Run.build(world, settings, console)
+    run = Run.build(world, settings, console, hooks.loader)
     folder = world.from_root(lambda: RunFolder.create(settings.out, settings.rule, as_toml(run.settings)))
+    with ExitStack() as stack:
+        world.attempt(lambda: stack.enter_context(folder.lock()), [0])
+        return _carry_out(run, folder, console, Progress(run.fingerprint), stopping, hooks)
+
+
+def resume(world: World, path: str, changes: Mapping[str, Any], console: Console, hooks: Hooks = Hooks()) -> Outcome:  # noqa: B008
+    folder, stopping = RunFolder(Path(path)), Stopping(changes.get("max_seconds"))
+    with ExitStack() as stack:
+        settings = world.from_root(lambda: _resumed_settings(folder, changes))
+        world.attempt(lambda: stack.enter_context(folder.lock()), [0])
+        checkpoint = world.attempt(lambda: Checkpoint.latest(folder), [0])
+        saved = world.from_root(lambda: checkpoint and checkpoint.progress)
+        if saved and len(saved.rows) + bool(saved.epoch_steps) > (settings.epochs or 0):
+            raise SharedError(f"{path} has already trained more than {settings.epochs} epochs")
+        run = Run.build(world, settings, console, hooks.loader, checkpoint)
+        progress = saved or Progress(run.fingerprint)
+        world.attempt(lambda: _rewind(folder, run.settings, checkpoint, progress), [0])
+        console.say(f"resuming {path} at step {progress.steps:,}")
+        return _carry_out(run, folder, console, progress, stopping, hooks)
+
+
+def _resumed_settings(folder: RunFolder, changes: Mapping[str, Any]) -> Settings:
+    if not (folder.path / CONFIG).is_file():
+        raise DfaError(f"{folder.path} is not a run folder: it has no {CONFIG}")
+    settings = Settings(**read_toml(folder.path / CONFIG), out=changes.get("out") and str(folder.path))
+    for name, value in changes.items():
+        if name not in CHANGEABLE and value != (saved := getattr(settings, name)):
+            raise DfaError(
+                f"a resumed run keeps its {flag(name)}, which is {as_text(saved)}. To change it, start a new run with --init {folder.path}"
+            )
+    return replace(settings, **changes)
+
+
+def _rewind(folder: RunFolder, settings: Settings, checkpoint: Checkpoint | None, progress: Progress) -> None:
+    """Makes the folder's files say what they said at the checkpoint."""
+    write_text(folder.path / CONFIG, as_toml(settings))
+    folder.add_rows(METRICS, progress.rows, afresh=True)
+    folder.add_rows(DIAGNOSTICS, progress.diagnostics, afresh=True)
+    for path in folder.path / ERROR, *folder.path.glob(".*.partial"):
+        path.unlink(missing_ok=True)
+    if checkpoint and progress.best_epoch:
+        with (checkpoint.path / BEST).open("rb") as best, replacing(folder.path / BEST) as file:
+            shutil.copyfileobj(best, file)
+
+
+def _carry_out(
+    run: Run, folder: RunFolder, console: Console, progress: Progress, stopping: Stopping, hooks: Hooks
+) -> Outcome:
+    world, loop = run.worker.world, Loop(run, folder, console, progress, stopping)
     try:
-        console.header(run)
-        loop = Loop(run, folder, console)
-        loop.train()
-        test = loop.evaluate(run.data.test, np.arange(run.data.test.rows, dtype=np.int32))
-        save_model(run.worker, run.description, folder.path / MODEL, durable=True)
-        summary = summarise(run, loop, test)
-        world.attempt(lambda: folder.write_summary(summary), [0])
+        with stopping.catching_signals():
+            console.header(run)
+            loop.train(hooks.watcher)
+            if hooks.lasting:
+                loop.checkpoint()
+            if run.settings.patience and progress.best_epoch:
+                best = world.attempt(lambda: ModelFile(folder.path / BEST), [0])
+                for name in run.worker.tensor_names:
+                    run.worker.scatter(name, best)
+                console.say(f"keeping the model of epoch {progress.best_epoch}")
+            save_model(run.worker, run.description, folder.path / MODEL, durable=hooks.lasting)
+            summary = summarise(run, loop, loop.evaluate(run.data.test, np.arange(run.data.test.rows, dtype=np.int32)))
+            world.attempt(lambda: folder.write_summary(summary), [0])
     except Exception as error:
         if world.rank == 0 or not isinstance(error, SharedError):
             with suppress(OSError):  # the folder may be on another host, or the disk full
                 (folder.path / ERROR).write_text(f"rank {world.rank}: {type(error).__name__}: {explain(error)}\n")
         raise
     console.summary(summary)
-    console.say(f"saved in {folder.path}")
-    return summary
+    if hooks.lasting:
+        console.say(
+            f"stopped with a checkpoint. Continue with --resume {folder.path}"
+            if loop.stopped
+            else f"saved in {folder.path}"
+        )
+    return Outcome(folder, summary, loop.stopped % OUT_OF_TIME)

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -50,17 +51,25 @@ class Task:
 
     @property
     def draws(self) -> Draws:
-        return Draws(self.workload.network, 0, 1.0, 0, 1.0)
+        return Draws(self.workload.network)
 
     def weights(self) -> list[Array]:
-        """[outputs, inputs] for each layer."""
+        """As PyTorch has them, but a dense layer reads an image with its channels last."""
         layers = self.workload.network.layers
-        return [self.draws("weight", Slice(index, 0, layer.width)) for index, layer in enumerate(layers)]
+        weights = [self.draws("weight", Slice(index, 0, layer.width)) for index, layer in enumerate(layers)]
+        for index, (below, layer) in enumerate(pairwise(layers), 1):
+            if below.window and not layer.window:
+                weights[index] = (
+                    weights[index].reshape(layer.width, below.width, -1).swapaxes(1, 2).reshape(layer.width, -1)
+                )
+        return weights
 
     def feedback(self) -> list[Array]:
-        """[width, outputs] for each hidden layer."""
+        """[features, outputs] for each hidden layer, with channels last."""
         matrices = aligned_feedback(self.workload.network, self.draws, 1.0) if self.rule == "dfa" else []
-        return [matrix.astype(np.float32) for matrix in matrices][::-1]
+        return [np.moveaxis(matrix, 0, -2).reshape(-1, matrix.shape[-1]).astype(np.float32) for matrix in matrices][
+            ::-1
+        ]
 
 
 class Contestant(ABC):

@@ -7,11 +7,10 @@ import numpy as np
 
 from dfa.bench.contestants.base import Contestant, Task
 from dfa.config.settings import Settings
-from dfa.data.dataset import Arrays, prepare
+from dfa.data.preparation import prepare
 from dfa.data.samples import Samples, Splits
 from dfa.devices.base import Array
-from dfa.inference import Predictor
-from dfa.network import Slice
+from dfa.model import Model
 from dfa.parallel.world import World
 from dfa.training.console import Console
 from dfa.training.run import Run
@@ -24,7 +23,8 @@ class Ours(Contestant):
         workload = task.workload
         self._task, self._console = task, Console(False)
         self._settings = Settings(
-            layers=workload.sizes[1:-1],
+            layers=workload.layers,
+            initialiser="lecun",
             rule=task.rule,
             optimizer=workload.optimizer,
             lr=(task.rate,),
@@ -33,10 +33,10 @@ class Ours(Contestant):
             device=device,
             threads=int(threads) if threads else None,
         )
-        data = prepare(
-            Splits(Samples("", task.images, task.labels), None), self._settings, np.arange(workload.sizes[-1])
+        splits = Splits(Samples("", task.images.reshape(-1, *workload.shape), task.labels), None)
+        self._run = Run.build(
+            World(), self._settings, self._console, partial(prepare, splits, labels=np.arange(workload.sizes[-1]))
         )
-        self._run = Run.build(World(), self._settings, self._console, data)
 
     def epoch(self, epoch: int) -> Callable[[], object]:
         task, sweep, train = self._task, self._run.training, self._run.data.train
@@ -44,16 +44,16 @@ class Ours(Contestant):
         def run() -> None:
             steps = sweep.begin(train.inputs, train.targets, task.order(epoch))
             sweep.set_rates(epoch * task.steps, task.rates(epoch) / task.rate)
-            sweep.runner.run(steps)
+            sweep.run(steps)
             self._run.worker.device.finish()
 
         return run
 
     def predictor(self, images: Array) -> Callable[[], Array]:
-        predictor = Predictor(World(), self._tensor, self._run.description, self._settings, self._console.say)
-        return partial(predictor.outputs, Arrays(len(images), images))  # type: ignore[return-value]
-
-    def _tensor(self, name: str, piece: Slice) -> Array:
-        return np.concatenate(list(self._run.worker.collect(name, piece.layer))).squeeze(
-            axis=1 if name == "bias" else ()
-        )[piece.start : piece.stop]
+        worker = self._run.worker
+        tensors = {
+            f"layers.{piece.layer}.{name}": parameters.fetch(name, piece)
+            for piece, parameters in worker.parameters.items()
+            for name in ("weight", "bias")
+        }
+        return partial(Model(self._run.description, tensors, self._settings).outputs, images)

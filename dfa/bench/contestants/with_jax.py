@@ -1,5 +1,6 @@
 """JAX: a whole epoch is one `jit` of a `scan`, with its state donated."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,32 +17,48 @@ class Jax(Contestant):
     def __init__(self, task: Task, variant: str) -> None:
         """Variants store the weights as `in-out` or `out-in`."""
         self._task, self._flipped = task, variant == "out-in"
-        params = [(jnp.array(w if self._flipped else w.T), jnp.zeros(len(w))) for w in task.weights()]
+        laid_out = [w.transpose(2, 3, 1, 0) if w.ndim > 2 else w if self._flipped else w.T for w in task.weights()]
+        params = [
+            (jnp.array(w), jnp.zeros(layer.width))
+            for w, layer in zip(laid_out, task.workload.network.layers, strict=True)
+        ]
         moments = [jax.tree.map(jnp.zeros_like, params) for _ in range(2 * (task.workload.optimizer == "adam"))]
         self._state = params, moments, jnp.zeros(())
         self._feedback = [jnp.array(matrix.T) for matrix in task.feedback()]
         self._inputs = task.scaled(task.images)
         self._scan = jax.jit(lambda state, b, xs: jax.lax.scan(partial(self._step, b), state, xs), donate_argnums=0)
 
+    def _layer(self, layer: Any, x: Any, last: bool) -> Any:
+        w, b = layer
+        if w.ndim > 2:
+            images = x.reshape(len(x), *[math.isqrt(x.shape[1] // w.shape[2])] * 2, -1)
+            a = jax.lax.conv_general_dilated(images, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")) + b
+            cells = a.reshape(len(a), a.shape[1] // 2, 2, a.shape[2] // 2, 2, -1)
+            return jax.nn.relu(cells.max(axis=(2, 4))).reshape(len(x), -1)
+        a = x @ (w.T if self._flipped else w) + b
+        return a if last else jax.nn.relu(a)
+
     def _forward(self, params: Any, x: Any) -> list[Any]:
         outputs = [x]
-        for index, (w, b) in enumerate(params):
-            a = outputs[-1] @ (w.T if self._flipped else w) + b
-            outputs.append(jax.nn.relu(a) if index < len(params) - 1 else a)
+        for layer in params:
+            outputs.append(self._layer(layer, outputs[-1], layer is params[-1]))
         return outputs
 
     def _step(self, feedback: Any, state: Any, batch: Any) -> tuple[Any, Any]:
         (params, moments, t), (x, labels, rate) = state, batch
-        *hs, logits = self._forward(params, x)
+        *hs, logits = outputs = self._forward(params, x)
         y, log_p = jax.nn.one_hot(labels, logits.shape[1]), jax.nn.log_softmax(logits)
-        error = delta = (jnp.exp(log_p) - y) / len(x)
+        error = signal = (jnp.exp(log_p) - y) / len(x)
         grads: list[Any] = []
-        for index in reversed(range(len(params))):
-            grads.insert(0, (delta.T @ hs[index] if self._flipped else hs[index].T @ delta, delta.sum(0)))
-            if index:
-                w = params[index][0]
-                signal = error @ feedback[index - 1] if feedback else delta @ (w if self._flipped else w.T)
-                delta = jnp.where(hs[index] > 0, signal, 0)
+        for index, (w, _) in reversed(list(enumerate(params))):
+            if w.ndim > 2:  # XLA merges the repeated forward pass, and drops whatever is not used
+                grad, signal = jax.vjp(partial(self._layer, last=False), params[index], hs[index])[1](signal)
+            else:
+                delta = signal if index == len(hs) - 1 else jnp.where(outputs[index + 1] > 0, signal, 0)
+                grad = delta.T @ hs[index] if self._flipped else hs[index].T @ delta, delta.sum(0)
+                signal = delta @ (w if self._flipped else w.T)
+            grads.insert(0, grad)
+            signal = error @ feedback[index - 1] if feedback and index else signal
         t += 1
         if moments:
             m = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, moments[0], grads)

@@ -22,7 +22,12 @@ class Torch(Contestant):
         torch.set_flush_denormal(True)
         torch.set_grad_enabled(False)
         self._on = partial(torch.as_tensor, device=device)
-        self._weights = [self._on(w) for w in task.weights()]
+        self._weights = [
+            self._on(w).contiguous(memory_format=torch.channels_last) if w.ndim > 2 else self._on(w)
+            for w in task.weights()
+        ]
+        self._dense = sum(w.ndim > 2 for w in self._weights)
+        """The first dense layer."""
         self._biases = [w.new_zeros(len(w)) for w in self._weights]
         self._params = self._weights + self._biases
         self._feedback = [self._on(matrix) for matrix in task.feedback()]
@@ -38,7 +43,7 @@ class Torch(Contestant):
 
     def _forward(self, x: Tensor) -> list[Tensor]:
         outputs = [x]
-        for w, b in zip(self._weights, self._biases, strict=True):
+        for w, b in zip(self._weights[self._dense :], self._biases[self._dense :], strict=True):
             a = F.linear(outputs[-1], w, b)
             outputs.append(a if w is self._weights[-1] else a.relu_())
         return outputs
@@ -48,12 +53,40 @@ class Torch(Contestant):
         deltas = [logits.softmax(1).sub_(y).div_(len(x))]
         for index in reversed(range(1, len(hs))):
             signal = (
-                F.linear(deltas[-1], self._feedback[index - 1]) if self._feedback else deltas[0] @ self._weights[index]
+                F.linear(deltas[-1], self._feedback[self._dense + index - 1])
+                if self._feedback
+                else deltas[0] @ self._weights[self._dense + index]
             )
             deltas.insert(0, torch.ops.aten.threshold_backward(signal, hs[index], 0))
         return hs, deltas
 
+    def _convolved_gradients(self, x: Tensor, y: Tensor) -> list[Tensor]:
+        """Images stay channels-last, and pooling comes before the ReLU so that it has less to do."""
+        aten, kept = torch.ops.aten, []
+        x = x.view(len(x), 32, 32, 3).permute(0, 3, 1, 2)
+        for w, b in zip(self._weights[: self._dense], self._biases, strict=False):
+            a = F.conv2d(x, w, b, padding=2)
+            pooled, winners = F.max_pool2d_with_indices(a, 2)
+            kept.append((x, a, winners, x := pooled.relu_()))
+        hs, deltas = self._deltas(x.permute(0, 2, 3, 1).flatten(1), y)
+        weights, biases = [delta.T @ h for delta, h in zip(deltas, hs, strict=True)], [delta.sum(0) for delta in deltas]
+        signal = None if self._feedback else deltas[0] @ self._weights[self._dense]
+        for index, (below, a, winners, h) in reversed(list(enumerate(kept))):
+            signal = F.linear(deltas[-1], self._feedback[index]) if self._feedback else signal
+            signal = signal.view(len(h), *h.shape[2:], -1).permute(0, 3, 1, 2) if signal.ndim == 2 else signal
+            delta = aten.max_pool2d_with_indices_backward(
+                aten.threshold_backward(signal, h, 0), a, [2, 2], [2, 2], [0, 0], [1, 1], False, winners
+            )
+            wanted = [bool(index) and not self._feedback, True, True]
+            signal, weight, bias = aten.convolution_backward(
+                delta, below, self._weights[index], [h.shape[1]], [1, 1], [2, 2], [1, 1], False, [0, 0], 1, wanted
+            )
+            weights, biases = [weight, *weights], [bias, *biases]
+        return weights + biases
+
     def _gradients(self, x: Tensor, y: Tensor) -> list[Tensor]:
+        if self._dense:
+            return self._convolved_gradients(x, y)
         hs, deltas = self._deltas(x, y)
         return [delta.T @ h for delta, h in zip(deltas, hs, strict=True)] + [delta.sum(0) for delta in deltas]
 

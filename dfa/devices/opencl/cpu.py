@@ -67,8 +67,8 @@ class CpuDevice(OpenclDevice):
         total, copying, waiting = (self._clock - before).tolist()
         return copying / max(total, 1), waiting / max(total, 1)
 
-    def bind(self, ops: Sequence[Op], batch: int) -> Program:
-        records = self._planner.plan(ops)
+    def bind(self, todo: Sequence[Op], batch: int) -> Program:
+        records = self._planner.plan(todo)
         return self._program(self._keep(records), batch, 1 + max((record.lane for record in records), default=0))
 
     def _program(self, records: range, batch: int, lanes: int) -> Program:
@@ -80,9 +80,7 @@ class CpuDevice(OpenclDevice):
                 self._set_arguments()
             kernel.set_arg(
                 6,
-                pack_launch(
-                    first, end, batch, self._samples, self._byte_inputs, first_tick, end_tick, first_step, end_step
-                ),
+                pack_launch(first, end, batch, *self._pass, first_tick, end_tick, first_step, end_step),
             )
             size = min(lanes, self._team.size)
             if size > 1:

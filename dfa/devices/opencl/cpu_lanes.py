@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from dfa.devices.memory import LINE, Panel, Tensor, View, ceil_div, even_parts, round_up
-from dfa.devices.ops import Combine, Exchange, Gather, Matmul, Op, Score
+from dfa.devices.ops import Dropout, Exchange, Gather, GatherImages, Matmul, Op, RowOp, Score
 
 WORTH_A_LANE = 110_000
 """Multiply-adds that repay the cost of moving a lane's results to another core."""
@@ -58,28 +58,20 @@ class CpuShape:
 
 def shares(op: Op, shape: CpuShape) -> list[Share]:
     match op:
-        case Exchange():
-            return [(0, op)]
-        case Gather() if op.out.tensor.copies > 1:
-            return [(lane, op) for lane in range(shape.lanes)]
         case Matmul():
             return list(_matmul_shares(op, shape))
-    rows, columns = (op.error if isinstance(op, Score) else op.out).shape
-    lanes = shape.sharers(rows * round_up(columns, LINE) * (40 if isinstance(op, Score) else 12))
-    return [
-        (lane, part) for lane, share in enumerate(even_parts(range(rows), lanes, 8)) for part in _cut_rows(op, share)
-    ]
-
-
-def _cut_rows(op: Gather | Score | Combine, rows: range) -> list[Op]:
-    match op:
-        case Gather():
-            return [replace(op, out=op.out.cut(rows))]
-        case Score():
-            return [Score(op.outputs.cut(rows), op.error.cut(rows), op.scores.cut(rows), op.lag)]
-    return [
-        replace(op, out=op.out.cut(rows, b.columns), source=op.source.cut(rows, b.columns)) for b in op.out.blocks()
-    ]
+        case Gather() if op.out.tensor.copies > 1:
+            return [(lane, op) for lane in range(shape.lanes)]
+        case Dropout() if any(block.lane for block in op.slope.tensor.blocks):
+            return [(next(op.slope.blocks()).lane, op)]
+        case RowOp():
+            rows, columns = op.writes()[0].shape
+            lanes = shape.sharers(rows * round_up(columns, LINE) * (40 if isinstance(op, Score) else 12))
+            unit = 8 if rows == len(op.samples) else 1
+            return [
+                (lane, op.part(share)) for lane, share in enumerate(even_parts(range(len(op.samples)), lanes, unit))
+            ]
+    return [(0, op)]
 
 
 def _matmul_shares(op: Matmul, shape: CpuShape) -> Iterator[Share]:
@@ -116,7 +108,7 @@ def stages(ops: Sequence[Op], shape: CpuShape) -> list[list[list[Share]]]:
     floor = 0
     for group in _groups(ops, shape):
         touches = [
-            _Touch(view, op.lag % view.tensor.slots, writes, lane)
+            _Touch(view.tensor.base.whole if view.tensor.base else view, op.lag % view.tensor.slots, writes, lane)
             for lane, op in group
             for views, writes in ((op.reads(), False), (op.writes(), True))
             for view in views
@@ -148,7 +140,9 @@ def _groups(ops: Sequence[Op], shape: CpuShape) -> list[list[Share]]:
     fuse = stepped > STAYS_IN_CACHE * shape.lanes
     groups: list[list[Share]] = []
     members: list[Matmul] = []
-    for op in sorted(ops, key=lambda op: not isinstance(op, Gather)):  # a gather needs nothing, and would split a group
+    for op in sorted(
+        ops, key=lambda op: not isinstance(op, Gather | GatherImages)
+    ):  # a gather needs nothing, and would split a group
         parts = shares(op, shape)
         if not (fuse and isinstance(op, Matmul) and len(parts) == len({block.lane for block in op.panelled.blocks()})):
             members = []
@@ -174,7 +168,7 @@ def _panelwise(first: Matmul, second: Matmul) -> bool:
     ):
         return False
     return not any(
-        view.tensor is written.tensor
+        (view.tensor.base or view.tensor) is (written.tensor.base or written.tensor)
         for one, other in ((first, second), (second, first))
         for written in one.writes()
         for view in ([other.a, other.b] if other.b.transposed else [other.a])

@@ -9,12 +9,14 @@ from typing import NamedTuple
 from dfa.devices.memory import LINE, Arena, View, ceil_div, even_parts, round_up, row_stride
 from dfa.devices.opencl.cpu_lanes import CpuShape, Share, stages
 from dfa.devices.opencl.records import Encoder, Kind, Operand, Record
-from dfa.devices.ops import Gather, Matmul, Op, Score
+from dfa.devices.ops import Gather, Matmul, Op, Optimize, Score
 
 DEPTH_BLOCK = 512
 """Rows of a weight panel that are updated and then used for the next batch while they are in the L2 cache."""
 LEFT_BLOCK = 1 << 16
 """Numbers of a matmul's `a` that stay in the L2 cache while they meet every panel."""
+BATCH_BLOCK, PIXEL_BLOCK = 1024, 256
+"""The most terms of a gradient that are added at one go, in a dense layer and in a convolution."""
 PACK_ABOVE = 48
 """The tallest batch whose gradient always reads its inputs in place."""
 FETCH_A = -1
@@ -64,17 +66,20 @@ class Planner:
                 op, lane, panels
             )
         else:
-            op = replace(op, out=Arena.copy_of(op.out, lane)) if isinstance(op, Gather) else op
-            room = Operand.of(self._scratch[lane]) if isinstance(op, Score) else Operand()
-            yield Piece((0, 0, 0), [self._encoder.encode(op)._replace(b=room)])
+            record = self._encoder.encode(
+                replace(op, out=Arena.copy_of(op.out, lane)) if isinstance(op, Gather) else op
+            )
+            yield Piece(
+                (0, 0, 0), [record._replace(b=Operand.of(self._scratch[lane])) if isinstance(op, Score) else record]
+            )
 
     def _forward(self, op: Matmul, lane: int, panels: list[range]) -> Iterator[Piece]:
         height, depth = op.a.shape
-        for terms in _depth_blocks(depth):
+        for terms in [range(depth)] if op.a.tensor.window and height > depth else _depth_blocks(depth):
             start = op.start if terms.start == 0 else op.out
             finish = op.finish if terms.stop == depth else None
             deep = replace(op, a=op.a.cut(None, terms), b=op.b.cut(terms), start=start, finish=finish)
-            blocked = op.scaling or (len(panels) > 1 and height > 128)
+            blocked = op.scaling or (len(panels) > 1 and height > 128 and not op.a.tensor.window)
             for rows in _row_blocks(height, len(terms)) if blocked else [range(height)]:
                 block = deep.cut(rows, None)
                 gathered, gathering = self._gathered(block.a, op, lane)
@@ -86,11 +91,30 @@ class Planner:
                     yield Piece((terms.stop, rows.start, panel.start), [record])
 
     def _gradient(self, op: Matmul, lane: int, panels: list[range]) -> Iterator[Piece]:
+        """A very tall batch is added up in parts that fit the caches. The order of the sum is the same."""
+        batch, room = op.a.shape[1], op.finish.room if isinstance(op.finish, Optimize) else op.out
+        parts = even_parts(
+            range(batch), ceil_div(batch, PIXEL_BLOCK if op.a.tensor.window else BATCH_BLOCK) if room else 1
+        )
+        for turn, rows in enumerate(parts, 1 - len(parts)):
+            part = replace(op, a=op.a.cut(None, rows), b=op.b.cut(rows), start=room if rows.start else op.start)
+            yield from self._gradient_part(
+                replace(part, out=room, finish=None) if turn and room else part, lane, panels, turn, len(parts[0])
+            )
+
+    def _gradient_part(
+        self, op: Matmul, lane: int, panels: list[range], turn: int, block_depth: int
+    ) -> Iterator[Piece]:
         """Reading a tall batch down its columns overflows the L1 cache, so it is transposed once for all panels."""
         height, batch = op.a.shape
-        packs = height > 1 and batch > PACK_ABOVE and batch * op.out.shape[1] > 64 * 6 * self._shape.width
+        packs = (
+            height > 1
+            and block_depth > PACK_ABOVE
+            and block_depth * op.out.shape[1] > 64 * 6 * self._shape.width
+            and not op.a.tensor.window
+        )
         for outer in _depth_blocks(height):
-            for part in _row_blocks(len(outer), batch) if packs or op.scaling else [range(len(outer))]:
+            for part in _row_blocks(len(outer), block_depth) if packs or op.scaling else [range(len(outer))]:
                 rows = outer[part.start : part.stop]
                 block = op.cut(rows, None)
                 inputs, preparing = self._gathered(block.a.T, op, lane)
@@ -98,11 +122,10 @@ class Planner:
                 if packs:
                     block = replace(block, a=Arena.overlay(self._scratch[lane], len(rows), batch, row_stride(batch)))
                     preparing += _transposes(inputs, block.a, op.lag)
-                yield Piece((rows.stop, 0, -1), preparing)
+                reached = rows.stop if height > 1 else 0
+                yield Piece((reached, turn, -1), preparing)
                 for panel in panels:
-                    yield Piece(
-                        (rows.stop if height > 1 else 0, 0, panel.start), [self._encoder.encode(block.cut(None, panel))]
-                    )
+                    yield Piece((reached, turn, panel.start), [self._encoder.encode(block.cut(None, panel))])
 
     def _gathered(self, samples: View, op: Matmul, lane: int) -> tuple[View, list[Record]]:
         """Where a block of a matmul's `a` can be read, and what puts it there."""
@@ -110,7 +133,7 @@ class Planner:
             return samples, []
         room = Arena.overlay(self._gathering[lane, op.a.transposed], *samples.shape, row_stride(samples.shape[1]))
         return room, [
-            self._encoder.encode(Gather(room, op.scaling.cut(None, samples.columns), op.lag, samples.rows.start))
+            self._encoder.encode(Gather(room, op.scaling.cut(None, samples.columns), samples=samples.rows, lag=op.lag))
         ]
 
     def _feedback(self, op: Matmul, lane: int, panels: list[range]) -> Iterator[Piece]:

@@ -31,7 +31,8 @@ class OpenclDevice(Device):
         self._records: list[tuple[int, ...]] = []
         self._nothing = self._copy(np.zeros(64, np.int64))
         self._arena = self._inputs = self._targets = self._order = self._nothing
-        self._samples = self._byte_inputs = 0
+        self._pass = 0, 0, 0, False
+        self.largest_buffer = device.max_mem_alloc_size
         self._fed: list[tuple[Array, cl.Buffer]] = []
         self._kernels: list[cl.Kernel] = []
         self._tables: tuple[cl.Buffer, ...] = ()
@@ -43,11 +44,19 @@ class OpenclDevice(Device):
         self._records, self._tables, self._arguments_set = [], (), False
         self._encoder.forget()
 
-    def feed(self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32]) -> None:
+    def feed(
+        self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32], first: int = 0, total: int = 0
+    ) -> None:
+        if total:  # a stretch's samples are never needed again
+            self._fed.clear()
         self._inputs, self._targets = self._resident(inputs), self._resident(targets)
-        self._order = self._copy(order)
-        self._samples, self._byte_inputs = len(order), inputs is not None and inputs.dtype == np.uint8
+        self.fed, self._order = inputs, self._copy(order)
+        self._pass = first, total or len(order), first + len(order), inputs is not None and inputs.dtype == np.uint8
         self._arguments_set = False
+
+    def forget_samples(self) -> None:
+        self._fed.clear()
+        super().forget_samples()
 
     def finish(self) -> None:
         self._queue.finish()
@@ -69,7 +78,7 @@ class OpenclDevice(Device):
 
     def _set_arguments(self) -> None:
         if not self._tables:
-            self._tables = self._copy(self._encoder.tables()), self._copy(np.array(self._records or [0], np.int64))
+            self._tables = self._copy(self._encoder.tables()), self._copy(np.array(self._records or [(0,)], np.int64))
         for kernel in self._kernels:
             for index, buffer in enumerate([self._arena, *self._tables, self._inputs, self._targets, self._order]):
                 kernel.set_arg(index, buffer)
@@ -88,7 +97,7 @@ class OpenclDevice(Device):
         return buffer
 
     def _check_size(self, what: str, size: int) -> None:
-        limit = self._device.max_mem_alloc_size
+        limit = self.largest_buffer
         if size > limit:
             raise DfaError(
                 f"{what} needs {size / 2**30:.1f} GiB in one piece, and {describe(self._device)} allows "

@@ -22,8 +22,9 @@ class GpuDevice(OpenclDevice):
         super().__init__(device, formulas, precision)
         if not is_gpu(device):
             self.name += " with the GPU kernels"
-        kernels = self._build(["gpu.cl"], ["gather", "combine", "score"], WIDTH=1, NATIVE=0)
-        self._simple = dict(zip([Kind.GATHER, Kind.COMBINE, Kind.SCORE], kernels, strict=True))
+        self._entries, self._images, self._score = self._build(
+            ["gpu.cl"], ["entries", "images", "score"], WIDTH=1, NATIVE=0
+        )
         self._matmuls: dict[Tile, cl.Kernel] = {}
         self._tuner = Tuner(device, precision, lambda tile: GpuDevice(device, formulas, precision, tile))
         self._tile = tile
@@ -40,8 +41,8 @@ class GpuDevice(OpenclDevice):
     def push(self, span: slice) -> None:
         cl.enqueue_copy(self._queue, self._arena, self.host[span], dst_offset=span.start * self.dtype.itemsize)
 
-    def bind(self, ops: Sequence[Op], batch: int) -> Program:
-        records = [self._encoder.encode(op) for op in ops]
+    def bind(self, todo: Sequence[Op], batch: int) -> Program:
+        records = [self._encoder.encode(op) for op in todo]
         launches = [
             (index, record.lag, *self._launch(record))
             for index, record in zip(self._keep(records), records, strict=True)
@@ -54,9 +55,7 @@ class GpuDevice(OpenclDevice):
             for tick in range(first_tick, end_tick):
                 for index, lag, kernel, whole, group in launches:
                     if first_step <= tick - lag < end_step:
-                        kernel.set_arg(
-                            6, pack_launch(index, 0, batch, self._samples, self._byte_inputs, 0, 0, tick - lag, 0)
-                        )
+                        kernel.set_arg(6, pack_launch(index, 0, batch, *self._pass, 0, 0, tick - lag, 0))
                         launch(queue, kernel, whole, group)
             queue.flush()
 
@@ -64,8 +63,12 @@ class GpuDevice(OpenclDevice):
 
     def _launch(self, record: Record) -> tuple[cl.Kernel, Sizes, Sizes]:
         if record.kind != Kind.MATMUL:
-            across, down = (record.rows, 1) if record.kind == Kind.SCORE else (record.columns, record.rows)
-            return self._simple[Kind(record.kind)], (round_up(across, self._line), down), (self._line, 1)
+            places = record.picture.places_down * record.picture.places_across
+            kernel = self._score if record.kind == Kind.SCORE else self._images if places else self._entries
+            items = (
+                record.rows * (places or 1) * (1 if record.kind in (Kind.SCORE, Kind.GATHER_IMAGES) else record.columns)
+            )
+            return kernel, (round_up(items, self._line), 1), (self._line, 1)
         tile = self._tile or self._tuner.best(record.rows, record.columns, record.depth, bool(record.a_transposed))
         if tile not in self._matmuls:
             defines = {name.upper(): value for name, value in tile._asdict().items()}

@@ -33,10 +33,11 @@ def program_source(files: Sequence[str], defines: Mapping[str, int], formulas: F
         "STATES": formulas.states,
         "FACTORS": max(1, len(formulas.factors.outputs)),
         "SOFTMAX": formulas.softmax,
+        "DENSE_TARGETS": formulas.dense_targets,
     }
     parts = [f"#define {name} {value:d}" for name, value in defines.items()]
     parts += [_read("common.cl"), declarations(), _formulas(formulas, double=bool(defines["DOUBLE"]))]
-    return "\n".join(parts + [_read(name) for name in ("elements.cl", *files)])
+    return "\n".join(parts + [_read(name) for name in ("elements.cl", "images.cl", *files)])
 
 
 def _read(name: str) -> str:
@@ -54,6 +55,8 @@ def _formulas(formulas: Formulas, double: bool) -> str:
         f"INLINE void activate(int which, vec a, vec *value, vec *slope) {{\nswitch (which) {{\ndefault:\n{cases}}}}}\n"
         "INLINE void loss_term(vec z, vec y, vec *value, vec *slope) {\n"
         f"{_body(formulas.loss, ['z', 'y'], ['*value', '*slope'], double)}}}\n"
+        "INLINE void rule_signal(vec e, vec y, vec *signal) {\n"
+        f"{_body(formulas.signal, ['e', 'y'], ['*signal'], double)}}}\n"
         "INLINE void optimize(vec gradient, vec *stored, const real *factors) {\n"
         f"{_body(formulas.optimize, ['gradient', *stored, *factors], stored, double)}}}\n"
     )

@@ -1,0 +1,133 @@
+"""Training from Python: in a script, in a notebook, or on every rank under mpiexec."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dfa.command import ending_together
+from dfa.config.settings import Settings
+from dfa.config.sources import chosen, resolve
+from dfa.data.dataset import Dataset
+from dfa.data.preparation import load as load_data
+from dfa.data.preparation import prepare
+from dfa.data.samples import Array, Splits
+from dfa.model import Data, Model, array_samples
+from dfa.parallel.world import World, join_world
+from dfa.runs.folder import METRICS, Row
+from dfa.training.console import Console
+from dfa.training.run import Run
+from dfa.training.trainer import Hooks, Outcome, train
+from dfa.training.trainer import resume as resume_run
+
+ARRAYS = "(arrays)"
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """What a callback sees. Each list has an array for each layer that has one."""
+
+    metrics: dict[str, float]
+    weights: list[Array]
+    biases: list[Array]
+    feedback: list[Array]
+    deltas: list[Array]
+    """δa of the epoch's last batch, as [samples, neurons], or [samples × pixels, channels]."""
+
+
+Callback = Callable[[Epoch], bool | None]
+
+
+def fit(
+    data: Data = "mnist14",
+    targets: ArrayLike | None = None,
+    *,
+    test: tuple[ArrayLike, ArrayLike] | None = None,
+    callback: Callback | None = None,
+    verbose: bool = False,
+    resume: str | Path | None = None,
+    **settings: Any,
+) -> Model:
+    """Trains, and returns the model on every rank.
+
+    `settings` are dfa.train's flags, with underscores. A run folder is kept only if `out` names one.
+    Rank 0's data is used. Rank 0 calls `callback` after each epoch, and stops the run if it returns True.
+    """
+    world, from_file = join_world(), isinstance(data, str | Path)
+
+    def from_arrays(full: Settings) -> Dataset:
+        return prepare(
+            Splits(array_samples("the data", data, targets), test and array_samples("the test data", *test)), full
+        )
+
+    with ending_together(world), ExitStack() as stack:
+        from_file = world.from_root(lambda: from_file)
+        given = settings | {"data": ARRAYS if not from_file else None if data == "mnist14" else data}
+        lasting = bool(resume or settings.get("out"))
+        hooks = Hooks(load_data if from_file else from_arrays, callback and partial(_watch, callback), lasting)
+        console = Console(verbose and world.rank == 0)
+        if resume:
+            outcome = resume_run(world, str(resume), world.from_root(lambda: chosen(given)), console, hooks)
+        else:
+            if not lasting:
+                scratch = world.from_root(lambda: stack.enter_context(tempfile.TemporaryDirectory()))
+                given |= {"out": scratch, "checkpoint_seconds": 1e12}
+            outcome = train(world, world.from_root(lambda: resolve(given)), console, hooks)
+        model = _shared_model(world, outcome)
+    if outcome.signal and not lasting:
+        raise KeyboardInterrupt
+    model.settings = resolve({name: settings.get(name) for name in ("device", "kernels", "threads")})
+    return model
+
+
+def load(source: str | Path, device: str = "auto", threads: int | None = None) -> Model:
+    """From a run folder or a model file."""
+    return replace(Model.read(source), settings=resolve({"device": device, "threads": threads}))
+
+
+def _shared_model(world: World, outcome: Outcome) -> Model:
+    model = world.attempt(lambda: Model.read(outcome.folder.path), [0])
+    description, names = world.from_root(lambda: (model.description, list(model.tensors)))
+    tensors = {}
+    for name in names:
+        copies = [world.move(model.tensors[name] if model else None, 0, rank) for rank in range(world.size)]
+        tensors[name] = np.asarray(copies[world.rank])
+    metrics = world.from_root(lambda: outcome.folder.metrics() if (outcome.folder.path / METRICS).exists() else [])
+    return Model(description, tensors, metrics=metrics, summary=outcome.summary)
+
+
+def _watch(callback: Callback, run: Run, row: Row) -> bool:
+    worker, sweep = run.worker, run.training
+    layers, batch = worker.placement.layers, sweep.schedule.batch
+    last, rows = divmod(run.data.training_rows - 1, batch)
+
+    def whole(name: str) -> list[Array]:
+        found = [list(worker.collect(name, pieces)) for pieces in layers] if name in worker.tensor_names else []
+        return [np.concatenate(parts) for parts in found if parts]
+
+    def delta(piece: Any) -> Array | None:
+        view = (
+            sweep.buffers.of_samples(sweep.buffers.delta(piece), range(rows + 1))
+            if piece in worker.parameters
+            else None
+        )
+        return worker.world.move(
+            view and worker.device.read(view, last % view.tensor.slots), worker.placement.owner[piece], 0
+        )
+
+    trained = layers[-1:] if sweep.schedule.route == "none" else layers
+    tensors, deltas = (
+        [whole(name) for name in ("weight", "bias", "feedback")],
+        [list(map(delta, pieces)) for pieces in trained],
+    )
+    return worker.world.from_root(
+        lambda: bool(callback(Epoch(dict(row), *tensors, [np.hstack(parts) for parts in deltas])))
+    )  # type: ignore[arg-type, call-arg]

@@ -1,0 +1,134 @@
+"""Which of a table's columns is the target, and how the others become numbers."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dfa import machine
+from dfa.data.samples import Array, listed
+from dfa.data.table import Table, distinct
+from dfa.errors import DfaError
+
+LABEL_NAMES = ("label", "labels", "class", "target", "y")
+MOST_CATEGORIES = 256
+FEW = 20
+"""Whole numbers with no more different values than this are taken for classes."""
+_ROW_NUMBER = re.compile(r"(?i:id|index|column0+|unnamed: 0|row|.*[ _]id)|.*[a-z]I[dD]")
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    categories: list[str] | None = None
+    """For text: an input for each, 1 where the cell has it. Any other text gives all zeros."""
+    fill: float = 0.0
+    """For numbers: what stands in for a missing cell."""
+
+    @property
+    def width(self) -> int:
+        return 1 if self.categories is None else len(self.categories)
+
+
+def target_columns(table: Table, given: Sequence[str] | None, task: str | None) -> list[str]:
+    names = list(table.columns)
+    if given:
+        numbered = {str(number): name for number, name in enumerate(names, 1)}
+        return [table.find(name) or numbered.get(name) or table.require(name) for name in given]
+    if table.has_header:
+        found = [name for name in names if name.casefold() in LABEL_NAMES]
+        if len(found) == 1 and not (found[0].casefold() == "y" and table.find("x")):
+            return found
+        doubt = (
+            "several columns are named like a label" if len(found) > 1 else "no column is clearly named like a label"
+        )
+    else:
+        first, last = (len(set(table.text(name))) for name in (names[0], names[-1]))
+        looks_first = 1 < first <= FEW < last and not task
+        mostly_blank = len(names) > 100 and max(Counter(table.text(names[-1])).values()) > 0.9 * len(table)
+        if last > 1 and not looks_first and not mostly_blank:
+            return names[-1:]
+        doubt = "it has no header, and its last column does not look like a label"
+    raise DfaError(f"{table.origin}: {doubt}. Name the target with --target. The columns are {listed(names)}")
+
+
+def targets_of(table: Table, names: Sequence[str], task: str | None) -> tuple[Array, str]:
+    """The targets, and the task that they call for if none is named."""
+    if task is None and len(names) == 1:
+        numbers = table.numbers_if_any(names[0])
+        whole = numbers is not None and (numbers == numbers.round()).all()
+        if whole and len(set(table.text(names[0]))) > FEW and names[0].casefold() not in ("label", "labels", "class"):
+            raise DfaError(
+                f"{table.origin}: column {names[0]!r} holds many different whole numbers. Say --task classify or --task regress"
+            )
+        task = "classify" if numbers is None or whole else "regress"
+    if task == "classify":
+        if len(names) > 1:
+            raise DfaError("classifying takes one --target column")
+        return table.text(names[0]).astype(str), task
+    return np.column_stack([table.numbers(name) for name in names]), "regress"
+
+
+def fit_columns(table: Table, targets: Sequence[str], rows: Array) -> tuple[list[Column], list[str]]:
+    """The input columns, from the training rows alone, and a note on each one that is left out."""
+    columns, notes = [], []
+    for name in (name for name in table.columns if name not in targets):
+        numbers = table.numbers_if_any(name)
+        if numbers is None:
+            counts = Counter(cell for cell in table.columns[name][rows] if cell)
+            if len(counts) > max(FEW, counts.total() // 2):
+                notes.append(f"left out {name!r}, whose text is nearly all different")
+            elif counts:
+                columns.append(
+                    Column(name, sorted(sorted(counts, key=lambda cell: (-counts[cell], cell))[:MOST_CATEGORIES]))
+                )
+        elif (
+            _ROW_NUMBER.fullmatch(name)
+            and len(np.unique(numbers)) == len(numbers)
+            and (numbers == numbers.round()).all()
+        ):
+            notes.append(f"left out {name!r}, which only numbers the rows")
+        elif len(known := (training := numbers[rows])[~np.isnan(training)]):
+            columns.append(Column(name, fill=float(known.mean(dtype=float))))
+    if not columns:
+        raise DfaError(f"{table.origin} has no column to learn from, besides {listed(targets)}")
+    return columns, notes
+
+
+def under_names(table: Table, names: Sequence[str], targets: Sequence[str], had_header: bool) -> Table:
+    """Where either file has no header, columns can only be matched by position. The targets may be absent."""
+    if table.has_header and had_header:
+        return table
+    for expected in names, [name for name in names if name not in targets]:
+        if len(expected) == len(table.columns):
+            return replace(table, columns=dict(zip(expected, table.columns.values(), strict=True)))
+    raise DfaError(
+        f"{table.origin} has {len(table.columns)} columns to match by position, and the model's table had {len(names)}"
+    )
+
+
+def column_inputs(table: Table, columns: Sequence[Column]) -> Array:
+    width, start = sum(column.width for column in columns), 0
+    dtype = np.float32 if width > 100 else np.float64
+    machine.require_memory(2 * width * len(table) * np.dtype(dtype).itemsize, table.origin)
+    inputs = np.zeros((width, len(table)), dtype)
+    for column in columns:
+        name = table.require(column.name)
+        if column.categories is None:
+            numbers = table.numbers(name)
+            if np.isinf(numbers).any():
+                raise DfaError(
+                    f"{table.origin}: column {name!r} has an infinite number in data row {np.isinf(numbers).argmax() + 1}"
+                )
+            inputs[start] = np.where(np.isnan(numbers), column.fill, numbers)
+        else:
+            values, where = distinct(table.text(name))
+            places = {category: place for place, category in enumerate(column.categories)}
+            found = np.array([places.get(value, -1) for value in values])[where]
+            inputs[start + found[found >= 0], np.flatnonzero(found >= 0)] = 1
+        start += column.width
+    return inputs.T

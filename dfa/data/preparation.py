@@ -1,0 +1,115 @@
+"""From files to a data set: finds the targets, splits the samples, and fits the encoding to the training split."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dfa.config.settings import Settings
+from dfa.data.columns import column_inputs, fit_columns, target_columns, targets_of
+from dfa.data.dataset import Arrays, Dataset
+from dfa.data.encoding import Encoding, Layout, fit_scaling
+from dfa.data.samples import Array, Samples, Splits, listed
+from dfa.data.sources import read_source
+from dfa.data.strokes import Sampler, stroke_samples
+from dfa.data.table import Table
+from dfa.data.targets import Targets, class_labels, quantities, task_for
+from dfa.errors import DfaError
+from dfa.initial import SPLIT, generator
+
+
+def load(settings: Settings) -> Dataset:
+    side = settings.image_size
+    return prepare(read_source(settings.data, (side, side) if side else None), settings)
+
+
+def prepare(splits: Splits, settings: Settings, labels: Array | None = None) -> Dataset:
+    """`labels` lists the classes, if the training data may lack some."""
+    read, test = splits
+    if read is None:
+        raise DfaError(f"{settings.data} has test data but no training data")
+    if not isinstance(read, Table) and (settings.target or settings.strokes):
+        raise DfaError(f"--target and --strokes are for tables, and {read.origin} is not one")
+    sampler = (
+        Sampler(settings.strokes, settings.stroke_points, settings.stroke_spacing, settings.stroke_grid)
+        if settings.strokes
+        else None
+    )
+    task, layout, notes = settings.task, None, [*read.notes] if isinstance(read, Table) else []
+    if isinstance(read, Table) and not sampler:
+        names = target_columns(read, settings.target, task)
+        table = _with_targets(read, names, notes)
+        values, task = targets_of(table, names, task)
+        train = Samples(table.origin, np.ones(len(table), bool), values)  # the inputs have to wait for the split
+    else:
+        train = stroke_samples(read, sampler) if isinstance(read, Table) and sampler else read  # type: ignore[assignment]
+
+    targets, held_out = _split(train, task or task_for(train), settings, labels)
+    rows = np.flatnonzero(~held_out)
+    if isinstance(read, Table) and not sampler:
+        columns, left_out = fit_columns(table, names, rows)
+        layout = Layout(list(table.columns), table.has_header, names, columns)
+        train = replace(train, inputs=column_inputs(table, columns))
+        text = [f"{column.name} ({column.width} values)" for column in columns if column.categories]
+        numeric = [column.name for column in columns if not column.categories]
+        notes += [
+            f"{kind}: {listed(found)}"
+            for kind, found in {"target": names, "numbers": numeric, "text": text}.items()
+            if found
+        ] + left_out
+    encoding = Encoding(
+        list(train.inputs.shape[1:]), *fit_scaling(train, rows, settings.scale), targets, layout, sampler
+    )
+    notes += [f"classes: {listed(targets.labels)}"] if targets.labels else []
+
+    if settings.test_data:
+        other = read_source(settings.test_data, encoding.image_shape)
+        test = other.train if other.test is None else other.test
+    tested = (
+        None
+        if test is None
+        else encoding.samples(_with_targets(test, layout.targets, []) if layout and isinstance(test, Table) else test)
+    )
+    if settings.test_data and (tested is None or tested.targets is None):
+        raise DfaError(f"{settings.test_data} has no targets to score. To label it, use dfa.predict")
+    encoded = (
+        Arrays(0) if tested is None or tested.targets is None else Arrays.encode(tested, encoding, settings.precision)
+    )
+    return Dataset(encoding, Arrays.encode(train, encoding, settings.precision), encoded, held_out, notes)
+
+
+def _with_targets(table: Table, names: list[str], notes: list[str]) -> Table:
+    known = np.ones(len(table), bool)
+    for name in filter(None, map(table.find, names)):
+        known &= table.filled(name)
+    if not known.any():
+        raise DfaError(f"{table.origin}: no row has a value for {listed(names)}")
+    if not known.all():
+        notes.append(f"left out {np.count_nonzero(~known):,} rows with no target")
+    return table.rows(known)
+
+
+def _split(train: Samples, task: str, settings: Settings, labels: Array | None) -> tuple[Targets, NDArray[np.bool]]:
+    if task == "regress":
+        held_out = stratified(np.zeros(len(train), int), settings.validation, settings.seed)
+        return Targets.of_quantities(quantities(train)[~held_out], settings.scale), held_out
+    found, classes = np.unique(class_labels(train), return_inverse=True)
+    if labels is None and len(found) > max(50, len(train) // 2):
+        raise DfaError(
+            f"{train.origin}: {len(found):,} classes among {len(train):,} samples are too many to learn. Check --target, or say --task regress"
+        )
+    return Targets.of_classes(train.origin, found if labels is None else labels, settings.coding), stratified(
+        classes, settings.validation, settings.seed
+    )
+
+
+def stratified(classes: Array, fraction: float, seed: int) -> NDArray[np.bool]:
+    """Holds out that fraction of each class, to within a sample, but never a class's only sample."""
+    shuffled = generator(SPLIT, seed).permutation(len(classes))
+    by_class = shuffled[np.argsort(classes[shuffled], kind="stable")]
+    taken = np.diff(np.round(np.arange(len(classes) + 1) * fraction)) > 0
+    held_out = np.empty(len(classes), bool)
+    held_out[by_class] = taken
+    lost = np.flatnonzero(np.bincount(classes, ~held_out) == 0)
+    held_out[by_class[np.searchsorted(classes[by_class], lost)]] = False
+    return held_out

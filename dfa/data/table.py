@@ -1,0 +1,111 @@
+"""A table's columns, and the numbers in them as people write them."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from dfa.data.samples import Array, listed
+from dfa.errors import DfaError
+
+MISSING = ("", "NA", "N/A", "n/a", "na", "NaN", "nan", "NULL", "null", "?", "#N/A", "<NA>")
+_PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_DECORATED = re.compile(r"[-+−(]?\s*[$€£¥₹]?\s*[-+−]?[.,]?\d[\d.,'’\s]*(?:[eE][+-]?\d+)?\s*[$€£¥₹%]?[-)]?")
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+
+
+def tidy(text: str) -> str:
+    return unicodedata.normalize("NFC", text).strip().strip("\ufeff\u200b")
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", tidy(name).casefold())
+
+
+@dataclass(frozen=True)
+class Table:
+    origin: str
+    columns: dict[str, Array]
+    """Floats with NaN for a missing cell, or strings with an empty one. Without a header, the names are 1, 2, 3 and so on."""
+    has_header: bool
+    commas_separate: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def find(self, name: str) -> str | None:
+        """The column of that name, or failing that the one that differs only in case or spacing."""
+        if name in self.columns:
+            return name
+        close = [each for each in self.columns if _key(each) == _key(name)]
+        return close[0] if len(close) == 1 else None
+
+    def require(self, name: str) -> str:
+        if (found := self.find(name)) is None:
+            raise DfaError(f"{self.origin} has no column {name!r}. Its columns are {listed(self.columns)}")
+        return found
+
+    def rows(self, kept: Array) -> Table:
+        return (
+            self if kept.all() else replace(self, columns={name: cells[kept] for name, cells in self.columns.items()})
+        )
+
+    def filled(self, name: str) -> Array:
+        cells = self.columns[name]
+        return np.asarray(~np.isnan(cells) if cells.dtype.kind == "f" else cells != "")
+
+    def text(self, name: str) -> Array:
+        cells = self.columns[name]
+        if cells.dtype.kind != "f":
+            return cells
+        values, where = np.unique(cells, return_inverse=True)
+        return np.array(["" if np.isnan(v) else np.format_float_positional(v, trim="-") for v in values], object)[where]
+
+    def numbers(self, name: str) -> Array:
+        numbers = self.numbers_if_any(name, insist=True)
+        assert numbers is not None
+        return numbers
+
+    def numbers_if_any(self, name: str, insist: bool = False) -> Array | None:
+        """None for a column of text. One that is mostly numbers, or whose numbers are ambiguous, is an error."""
+        cells = self.columns[name]
+        if cells.dtype.kind == "f":
+            return cells
+        values, where = distinct(cells)
+        present = [value for value in values if value]
+        counts = dict(zip(values, np.bincount(where).tolist(), strict=True))
+        number_like = [value for value in present if _DECORATED.fullmatch(value)]
+        mostly = sum(counts[value] for value in number_like) > 0.8 * sum(counts[value] for value in present)
+        # A few numbers among other codes, such as 2, 3, 4 and "5more", are categories.
+        if not insist and not (mostly and (len(number_like) == len(present) or len(number_like) > 5)):
+            return None
+        commas = any("," in value for value in present)
+        spelt = {value: value.replace("−", "-").replace(",", "." if commas else ",") for value in present}
+        for value in present:
+            if not _PLAIN.fullmatch(spelt[value]) or (commas and "." in value):
+                fix = "Write plain numbers, with one kind of decimal mark and no units or thousands separators; leave missing cells empty"
+                raise DfaError(f"{self._place(name, cells, value)}, which is not a plain number like the rest. {fix}")
+        with_comma = [value for value in present if "," in value]
+        if (
+            with_comma
+            and all(_GROUPED.fullmatch(value) for value in with_comma)
+            and (self.commas_separate or len(with_comma) < len(present))
+        ):
+            raise DfaError(
+                f"{self._place(name, cells, with_comma[0])}: its comma could mark decimals or thousands. Save the numbers with a decimal point and no separators"
+            )
+        return np.array([float(spelt[value]) if value else np.nan for value in values])[where]
+
+    def _place(self, name: str, cells: Array, value: str) -> str:
+        return f"{self.origin}: column {name!r} has {value!r} in data row {np.argmax(cells == value) + 1}"
+
+
+def distinct(cells: Array) -> tuple[list[str], Array]:
+    """A text column's values in order of appearance, and each cell's number among them."""
+    numbers: dict[str, int] = {}
+    where = np.fromiter((numbers.setdefault(cell, len(numbers)) for cell in cells), np.intp, len(cells))
+    return list(numbers), where

@@ -1,0 +1,146 @@
+"""Labels or quantities as a network's targets, and its outputs as predictions again."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dfa.data.samples import Array, Samples
+from dfa.errors import DfaError
+
+MOST_CLASSES = 100_000
+_INTEGER = re.compile(r"0|-?[1-9]\d{0,14}")
+
+
+@dataclass(frozen=True)
+class Targets:
+    labels: list[Any] | None = None
+    """The classes. None is regression."""
+    coding: str = "one-hot"
+    mean: list[float] = field(default_factory=list)
+    deviation: list[float] = field(default_factory=list)
+    """In regression, a quantity is output * deviation + mean."""
+
+    @staticmethod
+    def of_classes(origin: str, found: Array, coding: str) -> Targets:
+        if not 2 <= len(found) <= (MOST_CLASSES if coding == "one-hot" else 2000):
+            raise DfaError(
+                f"{origin}: the targets have {len(found):,} class(es). Classifying needs at least 2, and not one for each sample"
+            )
+        labels = found.tolist()
+        if found.dtype.kind == "U" and all(_INTEGER.fullmatch(label) for label in labels):
+            labels = sorted(map(int, labels))
+        return Targets(labels, coding)
+
+    @staticmethod
+    def of_quantities(values: Array, scale: str) -> Targets:
+        if scale == "none":
+            return Targets(mean=[0.0] * values.shape[1], deviation=[1.0] * values.shape[1])
+        deviation = values.std(axis=0)
+        return Targets(
+            mean=values.mean(axis=0).tolist(), deviation=np.where(np.ptp(values, axis=0) > 0, deviation, 1).tolist()
+        )
+
+    @property
+    def dense(self) -> bool:
+        """Whether a target is a row of numbers, rather than the number of a class."""
+        return self.labels is None or self.coding == "equilateral"
+
+    @property
+    def outputs(self) -> int:
+        return len(self.labels) - self.dense if self.labels else len(self.mean)
+
+    @cached_property
+    def corners(self) -> Array:
+        """Of a regular simplex: a unit vector for each of N classes, in N - 1 dimensions."""
+        count = self.outputs + 1
+        axis, corner = np.arange(1, count), np.arange(count)[:, None]
+        helmert = np.where(corner < axis, 1, np.where(corner == axis, -axis, 0)) / np.sqrt(axis * (axis + 1))
+        return np.asarray(helmert * np.sqrt(count / (count - 1)))
+
+    def encode(self, samples: Samples) -> Array:
+        """A row a sample. A label that training never saw is class -1, or no corner, and is never predicted."""
+        if self.labels is None:
+            values = quantities(samples)
+            if values.shape[1] != self.outputs:
+                raise DfaError(
+                    f"{samples.origin} has {values.shape[1]} targets a sample, and the model has {self.outputs}"
+                )
+            return np.asarray((values - self.mean) / self.deviation)
+        found, which = np.unique(class_labels(samples), return_inverse=True)
+        numbers = {str(label): number for number, label in enumerate(self.labels)}
+        known = np.array([numbers.get(str(label), -1) for label in found.tolist()])
+        if known.max() < 0:
+            raise DfaError(f"{samples.origin}: none of its labels, such as {found[0]}, is among the model's")
+        return np.asarray(
+            np.vstack([self.corners, np.zeros(self.outputs)])[known[which]] if self.dense else known[which, None]
+        )
+
+    def class_scores(self, outputs: Array) -> Array:
+        """The nearest corner is the one with the largest product, since all are equally long."""
+        return np.asarray(outputs @ self.corners.T) if self.dense else outputs
+
+    def classes(self, encoded: Array) -> Array:
+        return (
+            np.where(encoded.any(axis=1), self.class_scores(encoded).argmax(axis=1), -1)
+            if self.dense
+            else encoded[:, 0].astype(int)
+        )
+
+    def decode(self, outputs: Array) -> Array:
+        if self.labels is None:
+            return np.asarray(outputs * self.deviation + self.mean)
+        return np.asarray(np.array(self.labels)[self.class_scores(outputs).argmax(axis=1)])
+
+    def score(self, outputs: Array, encoded: Array) -> dict[str, float]:
+        if self.labels is not None:
+            return {"accuracy": float(np.mean(self.class_scores(outputs).argmax(axis=1) == self.classes(encoded)))}
+        squares, variance = np.mean((outputs - encoded) ** 2, axis=0, dtype=float), encoded.var(axis=0, dtype=float)
+        explained = np.where(variance > 0, 1 - squares / np.where(variance > 0, variance, 1), 0)
+        return {"rmse": float(np.sqrt(np.mean(squares * np.square(self.deviation)))), "r2": float(explained.mean())}
+
+
+def _columns(samples: Samples) -> Array:
+    if samples.targets is None:
+        raise DfaError(f"{samples.origin} has no targets to train on")
+    if samples.targets.dtype.kind not in "buifUSO" or not samples.targets.size:
+        raise DfaError(f"{samples.origin}: the targets must be numbers or text")
+    return samples.targets.reshape(len(samples), -1)
+
+
+def _one_hot(targets: Array) -> bool:
+    return targets.dtype.kind in "buif" and bool((((targets == 1).sum(1) == 1) & ((targets != 0).sum(1) == 1)).all())
+
+
+def task_for(samples: Samples) -> str:
+    targets = _columns(samples)
+    if targets.shape[1] > 1:
+        return "classify" if _one_hot(targets) else "regress"
+    return "regress" if targets.dtype.kind == "f" and (targets != targets.round()).any() else "classify"
+
+
+def class_labels(samples: Samples) -> Array:
+    """One label for each sample, as integers or text. One-hot rows become their column numbers."""
+    labels = _columns(samples)
+    if labels.shape[1] != 1:
+        if not _one_hot(labels):
+            raise DfaError(f"{samples.origin}: the targets have {labels.shape[1]} columns, and are not one-hot labels")
+        return np.asarray(labels.argmax(axis=1))
+    if labels.dtype.kind == "f":
+        if not (np.abs(labels) < 2**53).all() or (labels != labels.round()).any():
+            raise DfaError(
+                f"{samples.origin}: class labels must be whole numbers or text. For quantities, say --task regress"
+            )
+        return labels[:, 0].astype(np.int64)
+    return labels[:, 0] if labels.dtype.kind in "bui" else labels[:, 0].astype(str)
+
+
+def quantities(samples: Samples) -> Array:
+    values = _columns(samples)
+    if values.dtype.kind not in "buif" or not np.isfinite(values).all():
+        raise DfaError(f"{samples.origin}: the targets of regression must be finite numbers")
+    return values.astype(float)

@@ -1,0 +1,138 @@
+"""Passes over some samples with one schedule."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dfa.devices.base import Array, Device
+from dfa.devices.memory import Arena, View, ceil_div, even_parts
+from dfa.engine.buffers import Buffers
+from dfa.engine.links import Link
+from dfa.engine.lowering import Learning, Lowering
+from dfa.engine.parameters import Parameters
+from dfa.engine.runner import Event, Runner
+from dfa.errors import DfaError
+from dfa.network import Network, Slice
+from dfa.parallel.placement import Placement
+from dfa.parallel.schedule import Schedule
+
+_STAGED_NUMBERS = 1 << 25
+
+
+class Job(NamedTuple):
+    schedule: Schedule
+    samples: int
+    """The most in one pass."""
+    learning: Learning = Learning()
+    computes: bool = True
+    """False leaves only the messages, to time them."""
+
+    @staticmethod
+    def forward(network: Network, placement: Placement, samples: int, scored: bool) -> Job:
+        """Forward passes in equal batches, tall enough to use each weight many times."""
+        tallest = 16 if network.layers[0].window else 240
+        batch = len(even_parts(range(samples), ceil_div(samples, tallest))[0])
+        return Job(Schedule(network, placement, batch, scored=scored), samples)
+
+
+class Sweep:
+    def __init__(
+        self, job: Job, rank: int, device: Device, arena: Arena, parameters: Mapping[Slice, Parameters]
+    ) -> None:
+        schedule = self.schedule = job.schedule
+        self._rank, self._device = rank, device
+        self.buffers = Buffers(schedule, rank, device, arena, ceil_div(job.samples, schedule.batch))
+        lowering = Lowering(self.buffers, parameters, job.learning, device.formulas.dense_targets)
+        ops = {task: lowering.ops(task) for task in schedule.tasks[rank]}
+        self._ops = {task: found if job.computes else [] for task, found in ops.items()}
+        self.longest_leg = max(1, _STAGED_NUMBERS // (schedule.batch * schedule.network.inputs))
+        """The steps whose samples fit in a staging area, in case they are streamed."""
+
+    def bind(self, scaling: Array, link: Link | None) -> None:
+        if self.buffers.has("scaling"):
+            self._device.write(self.buffers.scaling(), scaling)
+        if self.buffers.has("ones"):
+            self._device.write(self.buffers.ones(), 1.0)
+        self.runner = Runner(self._rank, self._device, self.schedule, self._ops, link)
+
+    def begin(self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32]) -> range:
+        """Starts a pass over the samples listed in `order`. Returns its steps."""
+        self._data, self._order = (inputs, targets), order
+        self._streams = inputs is not None and (
+            isinstance(inputs, np.memmap) or inputs.nbytes > self._device.largest_buffer
+        )
+        if not self._streams:
+            self._device.feed(inputs, targets, order)
+        return range(ceil_div(len(order), self.schedule.batch))
+
+    def run(self, steps: range, events: list[Event] | None = None) -> None:
+        if self._streams and steps:
+            self._stage(steps)
+        self.runner.run(steps, events)
+
+    def run_all(self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32]) -> Array | None:
+        """One whole pass. The helper gets its results."""
+        steps = self.begin(inputs, targets, order)
+        for first in steps[:: self.longest_leg]:
+            self.run(steps[first : first + self.longest_leg])
+        return self.results(steps) if self._rank == self.schedule.placement.helper else None
+
+    def replayer(self, like: Array) -> Callable[[Array], Array]:
+        """For one rank and a batch of one: a function from a sample to its outputs, with everything bound beforehand."""
+        device, order = self._device, np.zeros(1, np.int32)
+        held = np.frombuffer(mmap.mmap(-1, like.nbytes), like.dtype).reshape(1, -1)  # aligned, for any runtime to share
+        program, view = self.runner.program(self.schedule.tasks[0]), self.buffers.predictions()
+        outputs, span = device.block(view, next(view.blocks())), view.span()
+
+        def replay(sample: Array) -> Array:
+            held[:] = sample.reshape(1, -1)
+            if device.fed is not held or not device.shares_memory:
+                device.forget_samples()
+                device.feed(held, None, order)
+            program(0, 1, 0, 1)
+            device.pull(span)
+            return outputs.copy()
+
+        return replay
+
+    def set_rates(self, steps_done: int, factors: Array) -> None:
+        """`factors` multiplies the learning rates in each step of this pass."""
+        numbers = steps_done + 1.0 + np.arange(len(factors))
+        for rate, decay in self.buffers.rates:
+            if columns := self._device.formulas.factors(rate * factors, np.full(len(factors), decay), numbers):
+                self._fill(self.buffers.factors(rate, decay), np.column_stack(columns))
+
+    def set_draws(self, keys: Array, moves: Array | None) -> None:
+        """For this pass: each step's dropout key, and each row's move."""
+        if self.buffers.has("keys"):
+            self._fill(self.buffers.keys(), keys[:, None])
+        if self.buffers.has("moves") and moves is not None:
+            self._fill(self.buffers.moves(), moves)
+
+    def results(self, steps: range) -> Array:
+        """On the helper, a row for each sample of these steps: its loss and best output, then all its outputs, where kept."""
+        views = [getattr(self.buffers, name)() for name in ("scores", "predictions") if self.buffers.has(name)]
+        rows = np.hstack([self._device.read_steps(view, steps) for view in views])
+        return rows[: len(self._order) - steps.start * self.schedule.batch]
+
+    def _fill(self, table: View, rows: Array) -> None:
+        self._device.write_steps(table, range(len(rows) // len(table.rows)), rows)
+
+    def _stage(self, steps: range) -> None:
+        """Reads just these steps' samples, in the order that they lie on the disk."""
+        (inputs, targets), first = self._data, steps.start * self.schedule.batch
+        assert inputs is not None
+        wanted, order = np.unique(self._order[first : steps.stop * self.schedule.batch], return_inverse=True)
+        staged = np.ascontiguousarray(
+            inputs[wanted].reshape(len(wanted), -1), np.uint8 if inputs.dtype == np.uint8 else self._device.dtype
+        )
+        if staged.dtype != np.uint8 and not np.isfinite([staged.min(), staged.max()]).all():
+            raise DfaError(f"sample {wanted[np.isfinite(staged).all(axis=1).argmin()]} holds NaN or infinity")
+        self._device.feed(
+            staged, None if targets is None else targets[wanted], order.astype(np.int32), first, len(self._order)
+        )

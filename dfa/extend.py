@@ -1,0 +1,75 @@
+"""Adds users' own activations, losses, optimizers, rules and layers. Settings then accept their names."""
+
+import runpy
+from collections.abc import Callable, MutableMapping
+from typing import TypeVar
+
+from dfa.errors import DfaError
+from dfa.formulas.activations import ACTIVATIONS
+from dfa.formulas.expr import Expr, exp, log, maximum, minimum, sign, sqrt, tanh, where
+from dfa.formulas.losses import LOSSES, Loss
+from dfa.formulas.optimizers import OPTIMIZERS, Optimizer, Step
+from dfa.formulas.rules import RULES, Rule
+from dfa.layers import LAYERS, Builder, convolution
+from dfa.network import Layer
+
+__all__ = [
+    "Expr", "Layer", "Rule", "activation", "convolution", "exp", "layer", "log", "loss", "maximum", "minimum",
+    "optimizer", "rule", "sign", "sqrt", "tanh", "where",
+]  # fmt: skip
+
+T = TypeVar("T")
+_BUILT_IN = {*ACTIVATIONS, *LOSSES, *OPTIMIZERS, *RULES, *LAYERS}
+
+
+def _add(registry: MutableMapping[str, T], name: str, item: T) -> None:
+    if name in _BUILT_IN:
+        raise DfaError(f"{name} is built in: give your own another name")
+    registry[name] = item
+
+
+def activation(formula: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
+    """A decorator for f(a)."""
+    _add(ACTIVATIONS, formula.__name__, formula)
+    return formula
+
+
+def loss(softmax: bool = False) -> Callable[[Callable[[Expr, Expr], Expr]], Callable[[Expr, Expr], Expr]]:
+    """A decorator for term(z, y). With `softmax`, z is the log of the class's probability."""
+
+    def add(term: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
+        _add(LOSSES, term.__name__, Loss(term, softmax))
+        return term
+
+    return add
+
+
+def optimizer(rate: float, states: int = 0) -> Callable[[Step], Step]:
+    """A decorator for step(w, g, state, lr, t), which returns [w, *state]. `rate` is the default for lr."""
+
+    def add(step: Step) -> Step:
+        _add(OPTIMIZERS, step.__name__, Optimizer(step, rate, states))
+        return step
+
+    return add
+
+
+def rule(name: str, definition: Rule) -> None:
+    _add(RULES, name, definition)
+
+
+def layer(pattern: str) -> Callable[[Builder], Builder]:
+    """A decorator for build(input shape, activation, *numbers), for words of --layers that match the pattern."""
+
+    def add(build: Builder) -> Builder:
+        _add(LAYERS, pattern, build)
+        return build
+
+    return add
+
+
+def load_plugin(path: str) -> None:
+    try:
+        runpy.run_path(path)
+    except Exception as error:
+        raise DfaError(f"{path}: {type(error).__name__}: {error}") from None

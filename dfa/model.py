@@ -1,0 +1,138 @@
+"""A trained model, in memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dfa.config.settings import Settings
+from dfa.data.dataset import Arrays
+from dfa.data.samples import Array, Samples
+from dfa.data.sources import read_source
+from dfa.errors import DfaError
+from dfa.inference import Predictor
+from dfa.network import Slice
+from dfa.parallel.world import World
+from dfa.runs.description import Description
+from dfa.runs.model_file import ModelFile
+from dfa.runs.tensor_file import write_tensors
+
+Data = ArrayLike | Path
+"""An array with a sample along its first axis, or anything that --data takes."""
+
+
+@dataclass(eq=False)
+class Model:
+    """It predicts in the calling process, and is not for use by two threads at once."""
+
+    description: Description
+    tensors: dict[str, Array] = field(repr=False)
+    """Named as in the model file: layers.0.weight and so on."""
+    settings: Settings = field(default_factory=Settings, repr=False)
+    """Its device and threads are used for predicting."""
+    metrics: list[dict[str, float]] = field(default_factory=list, repr=False)
+    summary: dict[str, Any] = field(default_factory=dict, repr=False)
+    """These two are those of the run, if the model comes from `fit`."""
+
+    @staticmethod
+    def read(source: str | Path) -> Model:
+        file = ModelFile(source)
+        description = file.description()
+        file.require(file.shapes)
+        return Model(description, {name: file.rows(name, 0, shape[0]) for name, shape in file.shapes.items() if shape})
+
+    def __repr__(self) -> str:
+        return f"Model({self.description.network})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_predictor", "_single_shapes")}
+
+    @property
+    def labels(self) -> list[Any] | None:
+        """The classes, in the order of `predict_proba`'s columns. None for regression."""
+        return self.description.encoding.targets.labels
+
+    def predict(self, data: Data) -> Array:
+        """Labels, or quantities in their own units."""
+        predictions = self.description.encoding.targets.decode(self.outputs(data))
+        return predictions[:, 0] if predictions.shape[1:] == (1,) else predictions
+
+    def predict_proba(self, data: Data) -> Array:
+        return self.description.probabilities(self.outputs(data))
+
+    def score(self, data: Data, targets: ArrayLike | None = None) -> float:
+        """Accuracy, or R² for regression. A file brings its own targets."""
+        samples, coding = self._samples(data, targets), self.description.encoding.targets
+        score = coding.score(self.outputs(samples.inputs), coding.encode(samples))
+        return score["accuracy" if self.labels else "r2"]
+
+    def features(self, data: Data) -> Array:
+        """The numbers that a table's rows or strokes become before scaling: what an exported model takes."""
+        return np.asarray(self._samples(data).inputs, np.float32)
+
+    def outputs(self, data: Data) -> Array:
+        """The output layer's values."""
+        description = self.description
+        if type(data) is np.ndarray and data.shape in self._single_shapes and data.dtype.kind in "uf":
+            sums = self._predictor.single(
+                data if data.dtype == np.uint8 else _finite(data.astype(description.precision, copy=False))
+            )
+        else:
+            samples = self._samples(data)
+            sums = np.asarray(
+                self._predictor.sums(Arrays(len(samples), description.encoding.inputs(samples, description.precision)))
+            )
+        return description.activated(sums)
+
+    def save(self, path: str | Path) -> None:
+        shapes = {name: values.shape for name, values in self.tensors.items()}
+        write_tensors(
+            Path(path),
+            shapes,
+            np.dtype(self.description.precision),
+            self.description.metadata,
+            self.tensors.values(),
+            durable=True,
+        )
+
+    def _samples(self, data: Data, targets: ArrayLike | None = None) -> Samples:
+        if not isinstance(data, str | Path):
+            return array_samples("the data", data, targets)
+        train, test = read_source(str(data), self.description.encoding.image_shape)
+        read = train if test is None else test
+        assert read is not None
+        return self.description.encoding.samples(read)
+
+    @cached_property
+    def _single_shapes(self) -> set[tuple[int, ...]]:
+        return {(1, *self.description.encoding.shape), (1, self.description.encoding.features)}
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        return Predictor(World(), partial(_rows, self.tensors), self.description, self.settings, print)
+
+
+def _rows(tensors: dict[str, Array], name: str, piece: Slice) -> Array:
+    return tensors[f"layers.{piece.layer}.{name}"][piece.start : piece.stop]
+
+
+def _finite(sample: Array) -> Array:
+    if not np.isfinite(sample).all():
+        raise DfaError("the data: the inputs hold NaN or infinity")
+    return sample
+
+
+def array_samples(origin: str, inputs: ArrayLike, targets: ArrayLike | None) -> Samples:
+    try:
+        array = inputs if isinstance(inputs, np.memmap) else np.asarray(inputs)
+        array = array.astype(float) if array.dtype == object else array
+    except (ValueError, TypeError) as error:
+        raise DfaError(
+            f"{origin} must be an array of numbers ({error}). For text columns, save a table and pass its path"
+        ) from None
+    return Samples(origin, array, None if targets is None else np.asarray(targets))

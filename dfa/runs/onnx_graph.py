@@ -1,0 +1,109 @@
+"""A model as an ONNX graph, in float32."""
+
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from dfa.errors import DfaError
+from dfa.formulas.expr import lift, ordered, variable
+from dfa.model import Model
+
+OPSET, IR_VERSION = 13, 7
+"""Old enough for runtimes from 2021 on."""
+_NAMED = {"relu": "Relu", "tanh": "Tanh", "sigmoid": "Sigmoid", "identity": "Identity"}
+_OPS = {"add": "Add", "multiply": "Mul", "negative": "Neg", "divide": "Div", "power": "Pow", "maximum": "Max"}
+_OPS |= {"exp": "Exp", "log": "Log", "sqrt": "Sqrt", "tanh": "Tanh"}
+
+
+class _Graph:
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
+
+    def add(self, op: str, *inputs: Any, name: str | None = None, **attributes: Any) -> str:
+        """Inputs that are not names become constants."""
+        name = name or f"{op.lower()}{len(self.nodes)}"
+        self.nodes.append(
+            helper.make_node(op, [x if isinstance(x, str) else self.constant(x) for x in inputs], [name], **attributes)
+        )
+        return name
+
+    def constant(self, values: Any) -> str:
+        array = np.asarray(values)
+        array = array.astype({"f": np.float32, "U": object, "b": np.bool}.get(array.dtype.kind, np.int64))
+        self.constants.append(numpy_helper.from_array(array, f"constant{len(self.constants)}"))
+        return self.constants[-1].name
+
+
+def as_onnx(model: Model) -> onnx.ModelProto:
+    description, graph = model.description, _Graph()
+    encoding, network = description.encoding, description.network
+    if network.parameters * 4 > 2e9:
+        raise DfaError("an ONNX file holds at most 2 GB of weights")
+    scale, offset = encoding.scaling
+    x = graph.add("Add", graph.add("Mul", graph.add("Reshape", "input", [-1, network.inputs]), scale), offset)
+    if network.layers[0].window:
+        x = graph.add("Transpose", graph.add("Reshape", x, [-1, *(encoding.image_shape or ())]), perm=[0, 3, 1, 2])
+    for index, layer in enumerate(network.layers):
+        weight, bias = (model.tensors[f"layers.{index}.{name}"] for name in ("weight", "bias"))
+        if window := layer.window:
+            x = graph.add("Conv", x, weight, bias, strides=window.stride, pads=window.padding * 2)
+        else:
+            x = graph.add("Gemm", graph.add("Flatten", x), weight, bias, transB=1)
+        x = _activate(graph, model, layer.activation or description.output_activation, x)
+        if window and window.pool != (1, 1):
+            x = graph.add("MaxPool", x, kernel_shape=window.pool, strides=window.pool)
+    outputs, declare = _decode(graph, model, x), helper.make_tensor_value_info
+    whole = helper.make_graph(
+        graph.nodes,
+        "dfa",
+        [declare("input", TensorProto.FLOAT, ["samples", *encoding.shape])],
+        outputs,
+        graph.constants,
+    )
+    result = helper.make_model(
+        whole, producer_name="dfa", ir_version=IR_VERSION, opset_imports=[helper.make_opsetid("", OPSET)]
+    )
+    helper.set_model_props(result, {"encoding": description.metadata["encoding"]})
+    return result
+
+
+def _activate(graph: _Graph, model: Model, name: str, x: str) -> str:
+    if name in _NAMED:
+        return graph.add(_NAMED[name], x)
+    a = variable("a")
+    result, names = lift(model.description.activation(name)(a)), {a: x}
+    for node in ordered([result], [a]):
+        inputs = [names[arg] for arg in node.args]
+        if node.op == "constant":
+            names[node] = graph.constant(node.value)
+        elif node.op == "greater":
+            names[node] = graph.add("Cast", graph.add("Greater", *inputs), to=TensorProto.FLOAT)
+        elif node.op == "where":
+            names[node] = graph.add("Where", graph.add("Cast", inputs[0], to=TensorProto.BOOL), *inputs[1:])
+        else:
+            names[node] = graph.add(_OPS[node.op], *inputs)
+    return names[result]
+
+
+def _decode(graph: _Graph, model: Model, x: str) -> list[onnx.ValueInfoProto]:
+    targets, link, declare = model.description.encoding.targets, model.description.link, helper.make_tensor_value_info
+    if targets.labels is None:
+        graph.add("Add", graph.add("Mul", x, targets.deviation), targets.mean, name="prediction")
+        return [declare("prediction", TensorProto.FLOAT, ["samples", targets.outputs])]
+    scores = graph.add("MatMul", x, targets.corners.T) if targets.dense else x
+    graph.add("Gather", targets.labels, graph.add("ArgMax", scores, axis=1, keepdims=0), name="prediction")
+    kind = graph.constants[-1].data_type
+    if link == "linear":
+        scores = graph.add(
+            "Log", graph.add("Max", graph.add("Add", scores, 1 / targets.outputs if targets.dense else 0.0), 1e-9)
+        )
+    elif link == "sigmoid":
+        scores = graph.add("Neg", graph.add("Softplus", graph.add("Neg", scores)))
+    graph.add("Softmax", scores, name="probabilities", axis=1)
+    return [
+        declare("probabilities", TensorProto.FLOAT, ["samples", len(targets.labels)]),
+        declare("prediction", kind, ["samples"]),
+    ]

@@ -1,0 +1,33 @@
+"""Requests to stop: Ctrl-C, SIGTERM and the time budget."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import perf_counter
+
+OUT_OF_TIME = 1000
+"""A reason to stop. The others are signals' numbers, and 0 is none."""
+
+
+class Stopping:
+    def __init__(self, budget: float | None) -> None:
+        self._deadline = perf_counter() + (budget or float("inf"))
+        self._signal = 0
+
+    def reason(self) -> int:
+        return self._signal or OUT_OF_TIME * (perf_counter() > self._deadline)
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Enter this after compiling, because LLVM puts in handlers of its own."""
+        numbers = [signal.SIGINT, signal.SIGTERM] * (threading.current_thread() is threading.main_thread())
+        before = {number: signal.signal(number, self._note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+
+    def _note(self, number: int, _: object) -> None:
+        self._signal = number

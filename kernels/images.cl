@@ -1,0 +1,88 @@
+// Dropout, and the work on images, shared by the CPU and GPU kernels. An image has a row for each pixel.
+
+// Multiplies by 0 or 1 / (1 - share). The draw depends only on the step's key, the sample and the unit.
+INLINE void drop(const Memory *memory, global const Op *op, int step, int row, int column) {
+  union { VECTOR(uint) all; uint lane[WIDTH]; } hash;
+  const uint key = (uint)*locate(memory, op->b, step) + (uint)(op->first_row + row) * 0x9E3779B1u;
+  UNROLL for (int i = 0; i < WIDTH; i++) hash.lane[i] = key + (uint)(op->first_unit + column + i) * 0x85EBCA77u;
+  hash.all = (hash.all ^ hash.all >> 16) * 0x7FEB352Du;
+  hash.all = (hash.all ^ hash.all >> 15) * 0x846CA68Bu;
+  const real dropped = op->depth;  // of every 2^24
+  const vec factor = JOIN(convert_, VECTOR(REAL))(hash.all >> 8) < dropped ? (vec)0 : (vec)(0x1p24f / (0x1p24f - dropped));
+  global real *out = row_of(memory, op->out, step, row) + column, *slope = row_of(memory, op->side, step, row) + column;
+  store(out, load(out) * factor);
+  store(slope, load(slope) * factor);
+}
+
+INLINE long framed(global const Op *op, long image, int y, int x) {
+  const Picture p = op->picture;
+  return (image * p.frame_height + p.top + y * p.step_down) * p.frame_width + p.left + x * p.step_across;
+}
+
+// One pixel of a gathered image, perhaps shifted and mirrored.
+INLINE void gather_pixel(const Memory *memory, global const Op *op, int step, int image, int y, int x) {
+  const Picture p = op->picture;
+  int from_y = y, from_x = x;
+  if (op->b.slots) {
+    global const real *move = row_of(memory, op->b, step, image);
+    from_y -= (int)move[0];
+    from_x = (move[2] != 0 ? p.width - 1 - x : x) - (int)move[1];
+  }
+  const bool inside = from_y >= 0 && from_y < p.height && from_x >= 0 && from_x < p.width;
+  const long from = (from_y * p.width + from_x) * op->columns;
+  const long start = sample_at(memory, (long)step * memory->batch + op->first_row + image) * op->a.stride;
+  global const real *scale = locate(memory, op->side, step), *offset = scale + op->side.stride;
+  global real *out = locate(memory, op->out, step) + image * op->depth + framed(op, 0, y, x) * op->columns;
+  for (int c = 0; c < op->columns; c++)
+    out[c] = inside ? multiply_add(input_at(memory, start + from + c), scale[from + c], offset[from + c]) : 0;
+}
+
+#define FOR_CELL                                \
+  for (int dy = 0; dy < p.cell_height; dy++)    \
+    for (int dx = 0; dx < p.cell_width; dx++)
+#define IN_CELL (corner + (dy * p.width + dx) * stride)
+
+// One pooled pixel. `a` holds the sums, and then their slopes; `side` may take a copy with no border.
+INLINE void pool_pixel(const Memory *memory, global const Op *op, int step, long image, int y, int x, int column) {
+  const Picture p = op->picture;
+  const long stride = op->a.stride;
+  global real *corner = row_of(memory, op->a, step, (image * p.height + y * p.cell_height) * p.width + x * p.cell_width) + column;
+  vec best = (vec)-INFINITY, best_slope = (vec)0, winner = (vec)0, value, slope;
+  FOR_CELL {
+    activate(op->activation, load(IN_CELL), &value, &slope);
+    best_slope = value > best ? slope : best_slope;
+    winner = value > best ? (vec)(real)(dy * p.cell_width + dx) : winner;
+    best = maximum(value, best);
+  }
+  store(row_of(memory, op->out, step, framed(op, image, y, x)) + column, best);
+  if (op->side.slots) store(row_of(memory, op->side, step, (image * p.cells_down + y) * p.cells_across + x) + column, best);
+  if (op->finish == ACTIVATE_WITH_SLOPE) FOR_CELL store(IN_CELL, winner == (real)(dy * p.cell_width + dx) ? best_slope : (vec)0);
+}
+
+// One cell of δ. Cells that hang over the edge were left out of the pooling, and get no signal.
+INLINE void unpool_cell(const Memory *memory, global const Op *op, int step, long image, int y, int x, int column) {
+  const Picture p = op->picture;
+  const long stride = op->out.stride;
+  const int top = y * p.cell_height, left = x * p.cell_width;
+  global real *corner = row_of(memory, op->out, step, (image * p.height + top) * p.width + left) + column;
+  const bool pooled = y < p.cells_down && x < p.cells_across;
+  const vec signal = pooled ? load(row_of(memory, op->a, step, (image * p.cells_down + y) * p.cells_across + x) + column) : (vec)0;
+  FOR_CELL if (top + dy < p.height && left + dx < p.width) {
+    const vec delta = pooled ? load(IN_CELL) * signal : (vec)0;
+    store(IN_CELL, delta);
+    if (op->side.slots) store(row_of(memory, op->side, step, framed(op, image, top + dy, left + dx)) + column, delta);
+  }
+}
+
+// Each of the three runs over `places_down` x `places_across` places of each of `rows` images.
+INLINE void visit(const int kind, const Memory *memory, global const Op *op, int step, int image, int y, int x, int column) {
+  if (kind == GATHER_IMAGES) gather_pixel(memory, op, step, image, y, x);
+  else if (kind == POOL) pool_pixel(memory, op, step, image, y, x, column);
+  else unpool_cell(memory, op, step, image, y, x, column);
+}
+
+// One weight. `depth` is the taps of a channel, and `b` gives the place of the first and the steps from it.
+INLINE void permute(const Memory *memory, global const Op *op, int step, int row, int column) {
+  const long place = op->b.offset + row / (int)op->depth + row % (int)op->depth * op->b.stride + column * op->b.slot_size;
+  locate(memory, op->out, step)[place] = row_of(memory, op->a, step, row)[column];
+}
