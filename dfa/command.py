@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 import time
@@ -22,7 +23,7 @@ class Parser(argparse.ArgumentParser):
     """Raises its errors, and prints its help on one rank only."""
 
     def __init__(self, command: str, description: str | None) -> None:
-        super().__init__(prog=f"python -m dfa.{command}", description=description, allow_abbrev=False)
+        super().__init__(prog=f"python -m dfa.{command}", description=description, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
 
     def error(self, message: str) -> NoReturn:
         raise SharedError(f"{message} (see --help)")
@@ -34,6 +35,8 @@ class Parser(argparse.ArgumentParser):
 
 def run_command(main: Callable[[World], None]) -> None:
     prepare_libraries()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     from dfa.parallel.world import join_world
 
     try:

@@ -8,7 +8,7 @@ import numpy as np
 from dfa.config.settings import Settings
 from dfa.data.dataset import Arrays
 from dfa.devices.base import Array
-from dfa.devices.choose import open_device, thread_count
+from dfa.devices.choose import open_device
 from dfa.devices.memory import ceil_div, even_parts
 from dfa.engine.sweep import Job
 from dfa.engine.worker import Source, Worker
@@ -19,7 +19,7 @@ from dfa.runs.description import Description
 _OUTPUTS_A_PASS = 1 << 22
 _SMALL_BATCHES = 1, 8, 48
 """Small requests have programs of their own, so that one sample does not pay for a tall batch."""
-_WAKING_THREADS = 12
+_WAKING_THREADS = 3
 """Threads repay waking up for one short launch only on this many times the work that they need in training."""
 
 
@@ -37,7 +37,7 @@ class Predictor:
         self._settings = replace(settings, precision=description.precision)
         self._placement = place(description.network, world.size)
         self._pass = max(1, _OUTPUTS_A_PASS // description.network.outputs // 240) * 240
-        self._workers: dict[int, Worker] = {}
+        self._workers: dict[bool, Worker] = {}
         self._singles: dict[np.dtype, Callable[[Array], Array]] = {}
 
     def sums(self, arrays: Arrays) -> Array | None:
@@ -59,19 +59,15 @@ class Predictor:
         return self._singles[sample.dtype](sample)
 
     def worker(self, rows: int) -> Worker:
-        network = self._description.network
-        work = network.step_work(min(rows, 240), trains=False) / (_WAKING_THREADS if rows < 240 else 1)
-        threads = thread_count(self._world, self._settings, work) if self._world.size == 1 else 0
-        if threads not in self._workers:
-            # The weights' layout suits the first job: the one sample that can only be shared out by columns.
-            jobs = [
-                Job.forward(network, self._placement, samples, scored=False)
-                for samples in (*_SMALL_BATCHES, self._pass)
-            ]
+        """One for small requests and one for large, since they suit different threads and layouts."""
+        network, large = self._description.network, rows > _SMALL_BATCHES[-1]
+        if large not in self._workers:
+            work = network.step_work(240, trains=False) if large else network.step_work(1, trains=False) / _WAKING_THREADS
+            sizes = [self._pass] if large else _SMALL_BATCHES
+            jobs = [Job.forward(network, self._placement, samples, scored=False) for samples in sizes]
             device = open_device(self._world, self._settings, self._description.formulas(), work, self._say)
-            worker = self._workers[threads] = Worker(
-                self._world, device, jobs, self._description.encoding.scaling, self._settings.transport
-            )
+            worker = Worker(self._world, device, jobs, self._description.encoding.scaling, self._settings.transport)
             for name in worker.tensor_names:
                 worker.scatter(name, self._model)
-        return self._workers[threads]
+            self._workers[large] = worker
+        return self._workers[large]

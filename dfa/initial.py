@@ -58,11 +58,19 @@ class Draws:
         return _normal(WEIGHTS, self.seed, piece, layer.inputs, variance**0.5)
 
     def _passing_on(self, piece: Slice) -> Array:
-        """Each neuron starts as a copy of an input, or the sum of a few, so a deep network starts as a shallow one."""
-        layer = self.network.layers[piece.layer]
-        common = min(layer.inputs, layer.width)
-        copies = np.equal.outer(np.arange(piece.start, piece.stop) % common, np.arange(layer.inputs) % common)
-        return np.asarray(copies * (common / max(layer.inputs, layer.width)) ** 0.5, np.float32)
+        """Weights that hand the layer below on unchanged, so that a deep network starts out as a shallow one.
+
+        As many signals pass as the narrowest layer so far has room for. A narrower layer adds some together.
+        A wider one makes copies, which a little noise tells apart and the next layer averages.
+        """
+        layers = self.network.layers[: piece.layer + 1]
+        first = max(index for index in range(piece.layer) if index == 0 or self.network.reading(index))
+        coming, going = (min(layer.width for layer in layers[first:end]) for end in (-1, None))
+        signals = np.arange(layers[-1].inputs) % coming
+        shares = 1 / np.bincount(signals)[signals] / np.sqrt(np.bincount(np.arange(coming) % going)[signals % going])
+        copies = np.equal.outer(np.arange(piece.start, piece.stop) % going, signals % going) * shares
+        noise = _normal(WEIGHTS, self.seed, piece, len(signals), 0.7 / (len(self.network.layers) * len(signals)) ** 0.5)
+        return np.asarray(copies + noise, np.float32)
 
 
 def _normal(purpose: int, seed: int, piece: Slice, columns: int, deviation: float) -> Array:

@@ -1,8 +1,12 @@
 """Measures and predicts speed. Results go to results/HARDWARE/, as JSON, tables and plots.
 
-  speedup   (the default) trains on several rank counts, against one process
-  simulate  predicts the speed-up on other machines, and recommends settings
-  peers     times JAX, PyTorch and scikit-learn on the same work
+  speedup     (the default) trains on several rank counts, against one process
+  simulate    predicts the speed-up on other machines, and recommends settings
+  peers       times JAX, PyTorch and scikit-learn on the same work
+  accuracy    trains the presets that match published results
+  stability   trains random architectures, and measures what a delay costs
+  gestures    compares the stroke features
+  interfaces  times table loading, the estimators and users' formulas
 
 Each has its own --help.
 """
@@ -10,7 +14,7 @@ Each has its own --help.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -51,12 +55,28 @@ def _take(given: dict[str, Any], name: str, parse: Callable[[str], T]) -> tuple[
         raise DfaError(f"each of {flag(name)} must be {error}") from None
 
 
-def _finish(path: Path, kind: str, result: dict[str, Any]) -> None:
+def _finish(path: Path, kind: str, result: dict[str, Any], text: str) -> None:
     from dfa.bench.jobs import save_result
     from dfa.plots.results import plot_result
 
     save_result(path, kind, result)
-    print("saved", path, *plot_result(path, path.parent), sep="\n  ")
+    path.with_suffix(".md").write_text(text.rstrip() + "\n", encoding="utf-8")
+    print(text, "saved", sep="\n\n", end=" ")
+    print(path, path.with_suffix(".md"), *plot_result(path, path.parent), sep=", ")
+
+
+def _data_parser(mode: str, about: str | None, parts: Collection[str] = ()) -> Parser:
+    parser = _parser(mode, about)
+    parser.add_argument("--mnist", default="mnist", metavar="NAME|PATH")
+    if parts:
+        parser.add_argument("--parts", default=",".join(parts), help="the others keep their saved results (default: %(default)s)")
+    return parser
+
+
+def _saved(path: Path) -> dict[str, Any]:
+    from dfa.runs.folder import read_json
+
+    return read_json(path) if path.exists() else {}
 
 
 def speedup(arguments: list[str]) -> None:
@@ -77,15 +97,12 @@ def speedup(arguments: list[str]) -> None:
     repeats, launcher, out, name = _take(given, "repeats", integer(1))[0], *map(given.pop, ["launcher", "out", "name"])
     settings = {"epochs": 3} | chosen(given)
     plans = [
-        Plan(count, rule, micro_batches, delay, settings.get("placement", "paper"))
+        Plan(count, rule, micro_batches, delay, str(settings.get("placement", "paper")))
         for rule, (micro_batches, delay), count in product(rules, dict.fromkeys(schedules), ranks)
         if not (delay and rule == "backprop")
     ]
     result = speedup.measure(settings, plans, repeats, launcher)
-    path = jobs.result_path(out, name)
-    path.with_suffix(".md").write_text(speedup.as_table(result) + "\n", encoding="utf-8")
-    print(speedup.as_table(result))
-    _finish(path, "speedup", result)
+    _finish(jobs.result_path(out, name), "speedup", result, speedup.as_table(result))
 
 
 def simulate(arguments: list[str]) -> None:
@@ -115,36 +132,82 @@ def simulate(arguments: list[str]) -> None:
     result = simulated.simulate_curves(
         Forecaster(settings), Wires.measure(settings.device, launcher), machines, ranks, ranks_a_host
     )
-    print(*simulated.recommendations(result), sep="\n")
-    _finish(jobs.result_path(out, name), "simulated", result)
+    _finish(jobs.result_path(out, name), "simulated", result, simulated.as_table(result))
 
 
 def peers(arguments: list[str]) -> None:
     from dfa.bench import jobs, peers, peers_table
-
-    parser = _parser("peers", peers.__doc__)
-    parser.add_argument("--mnist", default="mnist", metavar="NAME|PATH")
-    parser.add_argument("--cifar10", default="cifar10", metavar="NAME|PATH")
-    parser.add_argument(
-        "--parts", default=",".join(peers.PARTS), help="the others keep their saved results (default: %(default)s)"
-    )
-    parser.add_argument(
-        "--device", default="opencl:cpu", choices=["opencl:cpu", "opencl:gpu"], help="a GPU is timed beside CUDA"
-    )
-    given = vars(parser.parse_args(arguments))
     from dfa.config.values import one_of
 
+    parser = _data_parser("peers", peers.__doc__, peers.PARTS)
+    parser.add_argument("--cifar10", default="cifar10", metavar="NAME|PATH")
+    parser.add_argument("--device", default="opencl:cpu", choices=["opencl:cpu", "opencl:gpu"], help="a GPU is timed beside CUDA")
+    given = vars(parser.parse_args(arguments))
     path = jobs.result_path(given["out"], given["name"] + "-gpu" * (given["device"] == "opencl:gpu"))
-    result = peers.run(path, _take(given, "parts", one_of(peers.PARTS)), given)
-    path.with_suffix(".md").write_text(peers_table.tables(result), encoding="utf-8")
-    print(peers_table.tables(result))
-    _finish(path, "peers", result)
+    result = peers.run(path, _saved(path), _take(given, "parts", one_of(peers.PARTS)), given)
+    _finish(path, "peers", result, peers_table.tables(result))
+
+
+def accuracy(arguments: list[str]) -> None:
+    from dfa.bench import accuracy, jobs
+    from dfa.config.values import one_of
+
+    parser = _data_parser("accuracy", accuracy.__doc__, accuracy.ROWS)
+    parser.add_argument("--cifar10", default="cifar10", metavar="NAME|PATH")
+    parser.add_argument("--note", action="append", help="a remark to put under the table, such as where the data came from")
+    given = vars(parser.parse_args(arguments))
+    path = jobs.result_path(given["out"], given["name"])
+    result = {"rows": {}, "notes": []} | _saved(path) | ({"notes": given["note"]} if given["note"] else {})
+    for preset in _take(given, "parts", one_of(accuracy.ROWS)):
+        result["rows"][preset] = accuracy.measure_row(preset, given)
+        jobs.save_result(path, "accuracy", result)
+    _finish(path, "accuracy", result, accuracy.as_table(result))
+
+
+def stability(arguments: list[str]) -> None:
+    from dfa.bench import jobs, stability
+    from dfa.config.values import one_of
+
+    given = vars(_data_parser("stability", stability.__doc__, stability.PARTS).parse_args(arguments))
+    path = jobs.result_path(given["out"], given["name"])
+    parts: dict[str, Callable[[], object]] = {
+        "architectures": stability.architectures,
+        "explosion": stability.explosion,
+        "delay": lambda: stability.delays(given["mnist"]),
+    }
+    result = _saved(path) | {part: parts[part]() for part in _take(given, "parts", one_of(parts))}
+    _finish(path, "stability", result, stability.as_table(result))
+
+
+def gestures(arguments: list[str]) -> None:
+    from dfa.bench import gestures, jobs
+
+    parser = _parser("gestures", gestures.__doc__)
+    for flag in "--data", "--test-data":
+        parser.add_argument(flag, required=True, metavar="STROKES.csv")
+    request = parser.parse_args(arguments)
+    result = gestures.measure(request.data, request.test_data)
+    _finish(jobs.result_path(request.out, request.name), "gestures", result, gestures.as_table(result))
+
+
+def interfaces(arguments: list[str]) -> None:
+    from dfa.bench import jobs
+
+    parser = _data_parser("interfaces", "Times table loading, the estimators and users' formulas. Needs scikit-learn.")
+    parser.add_argument("--tables", metavar="FOLDER", help="with iris, penguins, winequality-red and abalone, as CSV")
+    request = parser.parse_args(arguments)
+    try:
+        from dfa.bench import interfaces
+    except ModuleNotFoundError as error:
+        raise DfaError(f"{error.name} is not installed. Install the `sklearn` extra") from None
+    result = interfaces.measure(request.mnist, request.tables)
+    _finish(jobs.result_path(request.out, request.name), "interfaces", result, interfaces.as_table(result))
 
 
 def main(world: World) -> None:
     if world.size > 1:
         raise SharedError("run dfa.bench without mpiexec: it launches its own jobs")
-    modes = {"speedup": speedup, "simulate": simulate, "peers": peers}
+    modes = {mode.__name__: mode for mode in (speedup, simulate, peers, accuracy, stability, gestures, interfaces)}
     arguments = sys.argv[1:]
     modes[arguments.pop(0) if arguments and arguments[0] in modes else "speedup"](arguments)
 

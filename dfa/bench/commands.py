@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from time import perf_counter
 from typing import Any
 
 from dfa.bench import jobs
@@ -52,23 +51,37 @@ def time_commands(mnist: str, device: str) -> list[dict[str, Any]]:
     return list(rows.values())
 
 
-def _run(entry: Entry, recipe: dict[str, Any], cache: Path) -> dict[str, Any]:
-    variables = {name: str(cache) for name in ("DFA_CACHE", "TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR")}
-    variables |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0", "POCL_CACHE_DIR": str(cache / "pocl")}
+def time_training(settings: dict[str, Any], cache: Path | None = None) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as out:
-        ours = ["dfa.train", *jobs.as_flags(recipe | {"validation": 0, "device": entry.variant, "out": out})]
-        words = ours if entry.name == OURS else ["dfa.bench.script", entry.library, entry.variant, json.dumps(recipe)]
-        began = perf_counter()
-        with subprocess.Popen(
-            [sys.executable, "-m", *words], stdout=subprocess.PIPE, env=os.environ | variables
-        ) as child:
-            assert child.stdout
-            printed = child.stdout.read()
-            _, status, usage = os.wait4(child.pid, 0)
-        seconds = perf_counter() - began
-        if status:
-            raise DfaError(f"the script for {entry.name} failed")
-        summary = RunFolder(Path(out)).summary() if entry.name == OURS else json.loads(printed.splitlines()[-1])
-    return {"seconds": seconds, "peak_bytes": usage.ru_maxrss * 1024} | {
-        name: summary[name] for name in ("train_seconds", "test_accuracy")
-    }
+        run, _ = _timed(["dfa.train", *jobs.as_flags(settings | {"out": out})], cache)
+        summary = RunFolder(Path(out)).summary()
+    return run | {name: summary[name] for name in ("train_seconds", "test_accuracy")}
+
+
+def _run(entry: Entry, recipe: dict[str, Any], cache: Path) -> dict[str, Any]:
+    if entry.name == OURS:
+        return time_training(recipe | {"validation": 0, "device": entry.variant}, cache)
+    run, printed = _timed(["dfa.bench.script", entry.library, entry.variant, json.dumps(recipe)], cache)
+    return run | dict(json.loads(printed))
+
+
+# A child's peak memory starts from its parent's size, so a bare interpreter stands between.
+_METER = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True)
+print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
+"""
+
+
+def _timed(words: list[str], cache: Path | None) -> tuple[dict[str, Any], str]:
+    """The module's time and peak memory, and the last line that it printed."""
+    names = "DFA_CACHE", "POCL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR"
+    variables = {name: str(cache / name) for name in names} if cache else {}
+    variables |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    done = subprocess.run([sys.executable, "-c", _METER, sys.executable, "-m", *words], capture_output=True, text=True, env=os.environ | variables)
+    if done.returncode:
+        raise DfaError(f"{words[0]} failed: {done.stderr}")
+    *_, printed, measured = done.stdout.splitlines()
+    seconds, peak = measured.split()
+    return {"seconds": float(seconds), "peak_bytes": int(peak)}, printed

@@ -20,14 +20,13 @@ from dfa.data.sources import read_arrays
 from dfa.data.targets import class_labels
 from dfa.devices.base import Array
 from dfa.errors import DfaError
-from dfa.runs.folder import read_json
 
 PARTS = ("standard", "drawn", "convolution", "sweeps", "commands", "pipeline")
 RULES = ("dfa", "backprop")
 _LIBRARIES = ("jax", "torch", "scikit-learn")
 
 
-def run(path: Path, parts: Sequence[str], request: Mapping[str, Any]) -> dict[str, Any]:
+def run(path: Path, saved: dict[str, Any], parts: Sequence[str], request: Mapping[str, Any]) -> dict[str, Any]:
     try:
         versions = {name: importlib.metadata.version(name) for name in (*_LIBRARIES, "numpy")}
     except importlib.metadata.PackageNotFoundError as error:
@@ -57,7 +56,7 @@ def run(path: Path, parts: Sequence[str], request: Mapping[str, Any]) -> dict[st
         "commands": lambda: time_commands(request["mnist"], request["device"]),
         "pipeline": lambda: _pipeline(request["mnist"]),
     }
-    result = (read_json(path) if path.exists() else {}) | {"versions": versions}
+    result = saved | {"versions": versions}
     for part in parts:
         result[part] = measure[part]()
         race.processes.close()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from dfa.bench.markdown import table
 from dfa.bench.prediction import Forecaster, Plan, Wires
 from dfa.parallel.simulator import Wire
 
@@ -58,7 +59,17 @@ def simulate_curves(
     }
 
 
-def recommendations(result: Mapping[str, Any]) -> Iterator[str]:
+def as_table(result: Mapping[str, Any]) -> str:
+    counts = [ranks for ranks, _ in result["paper_model"]]
+    curves: dict[tuple[str, str], list[str]] = {("any", "the paper's model"): [f"{bound:.1f}" for _, bound in result["paper_model"]]}
+    for row in result["rows"]:
+        curves.setdefault((row["machine"], row["curve"]), []).append(f"{row['speedup']:.1f}")
+    title = f"Simulated speed-up of {result['network']}, batch {result['batch']}, over one thread, by ranks."
+    advice = "\n".join(f"- {line}" for line in _recommendations(result))
+    return f"{title}\n\n{table(['Machine', 'Schedule', *map(str, counts)], [[*key, *cells] for key, cells in curves.items()], 2)}\n\n{advice}"
+
+
+def _recommendations(result: Mapping[str, Any]) -> Iterator[str]:
     goals = {"same weights as one process": CURVES[:2], "fastest, with stale errors": CURVES[:3]}
     for machine in dict.fromkeys(row["machine"] for row in result["rows"]):
         for goal, curves in goals.items():

@@ -78,6 +78,7 @@ class Settings:
     feedback: str = _choice("aligned", ("aligned", "independent"), "B from the initial weights above, or drawn afresh")
     feedback_seed: int | None = _setting(None, parse.integer(0), "N", "seed of an independent B (default: --seed)")
     feedback_scale: float = _setting(1.0, parse.positive, "X", "B has deviation X / √width")
+    feedback_rate: float = _setting(0.1, parse.non_negative, "X", "a learned B's rate, as a part of its layer's")
 
     loss: str | None = _choice(None, LOSSES, "by default cross-entropy, or squared-error for quantities and corners")
     label_smoothing: float = _setting(
@@ -92,6 +93,7 @@ class Settings:
         "X[,X…]",
         "the learning rate, or one a layer (default: by optimizer and layer)",
     )
+    lr_factor: float = _setting(1.0, parse.positive, "X", "multiplies the default rates; --lr replaces them")
     lr_schedule: str | None = _choice(None, SCHEDULES, "linear (the default) and cosine warm up, then decay to 0")
     batch_size: int | str | None = _setting(
         None, parse.word_or("full", parse.integer(1)), "N|full", "samples in a step (default: 32)"

@@ -31,7 +31,7 @@ def read_npz(path: Path) -> Splits:
             machine.require_memory(sum(entry.file_size for entry in zipfile.ZipFile(file).infolist()), str(path))
             names = {name.lower(): name for name in archive.files}
             arrays = {key: np.asarray(archive[name]) for key, name in names.items() if key[:2] in ("x_", "y_")}
-    except _DAMAGE as error:
+    except (*_DAMAGE, OSError) as error:
         if "allow_pickle" in str(error):
             raise DfaError(f"{path} holds Python objects, which are never loaded. Save numbers or strings") from None
         raise DfaError(f"{path} is not a readable .npz file: {error}") from None

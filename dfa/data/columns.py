@@ -11,7 +11,7 @@ import numpy as np
 
 from dfa import machine
 from dfa.data.samples import Array, listed
-from dfa.data.table import Table, distinct
+from dfa.data.table import Table, distinct, loosely
 from dfa.errors import DfaError
 
 LABEL_NAMES = ("label", "labels", "class", "target", "y")
@@ -128,7 +128,8 @@ def column_inputs(table: Table, columns: Sequence[Column]) -> Array:
         else:
             values, where = distinct(table.text(name))
             places = {category: place for place, category in enumerate(column.categories)}
-            found = np.array([places.get(value, -1) for value in values])[where]
+            loose = {loosely(category): place for category, place in places.items()}
+            found = np.array([places.get(value, loose.get(loosely(value), -1)) for value in values])[where]
             inputs[start + found[found >= 0], np.flatnonzero(found >= 0)] = 1
         start += column.width
     return inputs.T

@@ -15,7 +15,7 @@ from dfa.data.table import Table
 from dfa.data.targets import Targets
 from dfa.errors import DfaError
 
-_FITTED_NUMBERS = 1 << 22  # statistics come from at most this many numbers, or 4,096 samples if that is more
+_FITTED_NUMBERS = 1 << 23  # statistics come from at most this many numbers, or 256 samples if that is more
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Encoding:
 def fit_scaling(samples: Samples, rows: Array, how: str) -> tuple[list[float], list[float]]:
     """The scale and offset of each input, from these rows alone."""
     features = math.prod(samples.inputs.shape[1:])
-    every = math.ceil(len(rows) / max(4096, _FITTED_NUMBERS // features))
+    every = math.ceil(len(rows) / max(256, _FITTED_NUMBERS // features))
     inputs = np.asarray(samples.inputs[rows[::every]]).reshape(-1, features)
     require_finite(samples.origin, inputs)
     if how == "none":

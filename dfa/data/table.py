@@ -109,3 +109,14 @@ def distinct(cells: Array) -> tuple[list[str], Array]:
     numbers: dict[str, int] = {}
     where = np.fromiter((numbers.setdefault(cell, len(numbers)) for cell in cells), np.intp, len(cells))
     return list(numbers), where
+
+
+def loosely(text: str) -> str:
+    """What is left of a word when case, width and a closing full stop are ignored. In short codes, case matters."""
+    return unicodedata.normalize("NFKC", text).casefold().rstrip(".") if len(text) > 2 else text
+
+
+def slips(values: list[str], counts: list[int]) -> dict[str, str]:
+    """Rare spellings of a common word, such as "Male" among many "male", each with the common one."""
+    usual = {loosely(value): (count, value) for count, value in sorted(zip(counts, values, strict=True))}
+    return {value: usual[loosely(value)][1] for count, value in zip(counts, values, strict=True) if 2 * count <= usual[loosely(value)][0]}

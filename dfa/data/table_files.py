@@ -3,7 +3,7 @@
 import csv
 import glob
 import re
-from itertools import islice
+import tempfile
 from pathlib import Path
 from statistics import mode
 from typing import Any
@@ -15,7 +15,7 @@ from isal.igzip_lib import IsalError
 
 from dfa import machine
 from dfa.data.samples import Array
-from dfa.data.table import MISSING, Table, distinct, tidy
+from dfa.data.table import MISSING, Table, distinct, slips, tidy
 from dfa.errors import DfaError
 
 MOST_COLUMNS = 20_000
@@ -32,12 +32,7 @@ def read_table(path: Path) -> Table:
     }
     try:
         with duckdb.connect(config=settings | {"threads": len(machine.usable_cores())}) as database:
-            source = glob.escape(str(path.absolute()))
-            table = (
-                _parquet(database, source, path)
-                if path.suffix.lower() == ".parquet"
-                else _delimited(database, source, path)
-            )
+            table = _parquet(database, path) if path.suffix.lower() == ".parquet" else _text_table(database, path)
     except UnicodeDecodeError:
         raise DfaError(f"{path} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8'") from None
     except (duckdb.Error, EOFError, igzip.BadGzipFile, IsalError) as error:
@@ -53,8 +48,8 @@ def read_table(path: Path) -> Table:
     return table.rows(filled)
 
 
-def _parquet(database: duckdb.DuckDBPyConnection, source: str, path: Path) -> Table:
-    relation = database.read_parquet(source)
+def _parquet(database: duckdb.DuckDBPyConnection, path: Path) -> Table:
+    relation = database.read_parquet(_literal(path))
     (rows,) = relation.count("*").fetchall()[0]
     _check_size(path, rows, len(relation.columns))
     numeric = re.compile(r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?$|FLOAT$|DOUBLE$|DECIMAL")
@@ -66,22 +61,41 @@ def _parquet(database: duckdb.DuckDBPyConnection, source: str, path: Path) -> Ta
         raise DfaError(f"{path}: column {nested[0]!r} holds lists or bytes. Give each number a column of its own")
     kinds = [_float_type(len(relation.columns)) if numeric.match(str(kind)) else "VARCHAR" for kind in relation.types]
     cast = relation.project(", ".join(f"#{index}::{kind} AS c{index}" for index, kind in enumerate(kinds, 1)))
-    return Table(str(path), _columns(relation.columns, cast.fetchnumpy(), path), True)
+    notes: list[str] = []
+    return Table(str(path), _columns(relation.columns, cast.fetchnumpy(), path, notes), True, notes=notes)
 
 
-def _delimited(database: duckdb.DuckDBPyConnection, source: str, path: Path) -> Table:
-    with (igzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
-        head = file.read(1 << 21).splitlines()
+def _literal(path: Path) -> str:
+    """DuckDB would take brackets and stars for a pattern."""
+    return glob.escape(str(path.absolute()))
+
+
+def _text_table(database: duckdb.DuckDBPyConnection, path: Path) -> Table:
+    opener: Any = igzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rt", encoding="utf-8-sig") as file:
+        head = file.read(1 << 21).split("\n")
+        if not isinstance(file.newlines, tuple) and not any(line.isspace() and "\t" not in line for line in head):
+            return _delimited(database, _literal(path), path, head)
+        # Joined or hand-edited files have mixed line ends, or lines of spaces. DuckDB takes neither.
+        file.seek(0)
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8") as copy:
+            copy.writelines(line if line.strip(" \n") else "\n" for line in file)
+            copy.flush()
+            return _delimited(database, copy.name, path, [line if line.strip(" ") else "" for line in head])
+
+
+def _delimited(database: duckdb.DuckDBPyConnection, source: str, path: Path, head: list[str]) -> Table:
     if not any(line.strip() for line in head):
         raise DfaError(f"{path} is empty")
     widest = max(max(map(line.count, ",;\t|")) for line in head[:50]) + 1
     _check_size(path, path.stat().st_size // (2 * widest), widest)
+    title = _title_lines(head, widest)
     common = {"path": source, "missing": list(MISSING)}
 
     def sniff(decimal: str) -> dict[str, Any]:
         options = "nullstr=$missing, sample_size=$rows, decimal_separator=$decimal, auto_type_candidates=['DOUBLE', 'VARCHAR'], comment=''"
         found = database.execute(
-            f"FROM sniff_csv($path, {options})",
+            f"FROM sniff_csv($path, {options}{f', skip={title}' * bool(title)})",
             common | {"rows": max(50, _SNIFFED_CELLS // widest), "decimal": decimal},
         )
         return dict(zip([column[0] for column in found.description], found.fetchall()[0], strict=True))
@@ -96,7 +110,7 @@ def _delimited(database: duckdb.DuckDBPyConnection, source: str, path: Path) -> 
     delimiter, skipped = dialect["Delimiter"], dialect["SkipRows"]
     if len(kinds) < 2 and widest > 1:
         raise DfaError(f"{path}: its rows do not all have the same number of cells{_first_ragged(head)}")
-    if any(line.count(delimiter) * 2 >= len(kinds) > 2 for line in islice(head, skipped)):
+    if any(line.count(delimiter) * 2 >= len(kinds) > 2 for line in head[title:skipped]):
         raise DfaError(f"{path}: its rows do not all have the same number of cells{_first_ragged(head)}")
 
     def read(types: list[str]) -> dict[str, Array]:
@@ -118,7 +132,13 @@ def _delimited(database: duckdb.DuckDBPyConnection, source: str, path: Path) -> 
         column["name"] if dialect["HasHeader"] else str(index) for index, column in enumerate(dialect["Columns"], 1)
     ]
     notes = [f"skipped {skipped} line{'s' * (skipped > 1)} above the table"] * bool(skipped)
-    return Table(str(path), _columns(names, cells, path), dialect["HasHeader"], delimiter == ",", notes)
+    return Table(str(path), _columns(names, cells, path, notes), dialect["HasHeader"], delimiter == ",", notes)
+
+
+def _title_lines(head: list[str], widest: int) -> int:
+    """Leading lines with at most one cell filled. A spreadsheet pads them to the table's width, which hides them from DuckDB."""
+    filled = [sum(bool(cell.strip('" ')) for cell in re.split(r"[,;\t|]", line)) for line in head[:30]]
+    return next((number for number, count in enumerate(filled) if count > 1), 0) if widest > 2 else 0
 
 
 def _first_ragged(head: list[str]) -> str:
@@ -145,19 +165,22 @@ def _check_size(path: Path, rows: int, columns: int) -> None:
     machine.require_memory(rows * columns * 8, str(path), ". Save it as .npy files, which train from the disk")
 
 
-def _columns(names: list[str], cells: dict[str, Any], path: Path) -> dict[str, Array]:
+def _columns(names: list[str], cells: dict[str, Any], path: Path, notes: list[str]) -> dict[str, Array]:
     columns = {}
     for name, column in zip(map(tidy, names), cells.values(), strict=True):
         if column.dtype.kind == "f":
             column = np.ma.filled(column, np.nan)
         else:
             values, where = distinct(np.ma.filled(column, ""))
-            column = np.array(["" if (text := tidy(value)) in MISSING else text for value in values], object)[where]
+            values, which = distinct(np.array(["" if (text := tidy(value)) in MISSING else text for value in values], object))
+            mended = slips(values, np.bincount(which[where]).tolist()) if len(values) <= 1000 else {}
+            notes += [f"read {slip!r} as {word!r} in {name!r}" for slip, word in mended.items()]
+            column = np.array([mended.get(value, value) for value in values], object)[which[where]]
         if name in columns:
             raise DfaError(f"{path} has two columns named {name!r}")
         columns[name] = column
     # A sheet's empty margins come out as columns with no name and no cells.
     blank = [
-        name for name in columns if re.fullmatch(r"column\d+", name) and not Table("", columns, True).filled(name).any()
+        name for name in columns if re.fullmatch(r"(column)?\d+", name) and not Table("", columns, True).filled(name).any()
     ]
     return {name: column for name, column in columns.items() if name not in blank} or columns

@@ -16,15 +16,11 @@ WORK_A_GPU_LAUNCH = 20_000_000
 """Multiply-adds that a few CPU cores do in the time that Python takes to launch a layer's GPU kernels."""
 
 
-def thread_count(world: World, settings: Settings, work: float) -> int:
-    return settings.threads or max(1, min(world.own_cores, int(work // WORK_A_THREAD)))
-
-
 def open_device(
     world: World, settings: Settings, formulas: Formulas, work: float, say: Callable[[str], None]
 ) -> Device:
     """`work` is the multiply-adds in an average layer's step. One rank on each host compiles first, for the others' cache."""
-    threads = thread_count(world, settings, work)
+    threads = settings.threads or max(1, min(world.own_cores, int(work // WORK_A_THREAD)))
     turn = world.neighbours.index(world.rank)
 
     def open_own() -> Device:

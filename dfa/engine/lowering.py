@@ -24,6 +24,7 @@ class Learning:
     dropout: float = 0.0
     moved_image: Pair | None = None
     """The size of the samples as images, if they are shifted or mirrored."""
+    feedback_rate: float = 1.0
 
 
 class Lowering:
@@ -102,18 +103,20 @@ class Lowering:
                 yield self._step(own.feedback, piece, rows, signal, self._own_output(piece, rows))
 
         # The gradients of b and W are δa and δa h_belowᵀ.
-        yield self._step(own.bias, piece, rows, buffers.ones().cut(range(len(delta.rows))), delta, decays=False)
+        yield self._step(own.bias, piece, rows, buffers.ones().cut(range(len(delta.rows))), delta)
         yield self._step(own.weight, piece, rows, self._input(piece, rows), delta)
 
     def _step(
-        self, trained: Trained, piece: Slice, rows: range, inputs: View, delta: View, decays: bool = True
+        self, trained: Trained, piece: Slice, rows: range, inputs: View, delta: View
     ) -> Matmul:
         """Micro-batches add inputsᵀ delta to a sum, and the last of them steps the optimizer."""
         buffers, learning = self._buffers, self._learning
         so_far = buffers.gradient(trained.values) if rows.start else None
         if rows.stop < self._schedule.batch or not learning.rates:
             return Matmul(buffers.gradient(trained.values), inputs.T, delta, so_far, None, self._scaling(inputs))
-        factors = buffers.factors(learning.rates[piece.layer], learning.decay * decays)
+        own = self._parameters[piece]
+        rate = learning.rates[piece.layer] * (learning.feedback_rate if trained is own.feedback else 1)
+        factors = buffers.factors(rate, learning.decay * (trained is not own.bias))
         room = buffers.gradient(trained.values) if len(delta.rows) > TALLEST else None
         return Matmul(
             trained.values, inputs.T, delta, so_far, Optimize(trained.state, factors, room), self._scaling(inputs)

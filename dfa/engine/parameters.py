@@ -45,7 +45,9 @@ class Parameters:
         def reserve(rows: int, panels: list[Panel], states: int) -> Trained:
             return Trained(arena.panelled(rows, panels), tuple(arena.panelled(rows, panels) for _ in range(states)))
 
-        panels = device.panels(layer.inputs, piece.width, schedule.batch * layer.positions)
+        # Weights that are only read cost nothing to share, so threads then take a tall batch by rows.
+        rows = schedule.batch * layer.positions if schedule.rule or schedule.batch < 100 else 1 << 30
+        panels = device.panels(layer.inputs, piece.width, rows)
         stacked = reserve(layer.inputs + 1, panels, states)
         self.weight, self.bias = stacked.rows(range(layer.inputs)), stacked.rows(range(layer.inputs, layer.inputs + 1))
         self.backward = reserve(layer.inputs, panels, 0) if rule.mirrored and piece.layer else None

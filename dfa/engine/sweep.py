@@ -35,7 +35,7 @@ class Job(NamedTuple):
     @staticmethod
     def forward(network: Network, placement: Placement, samples: int, scored: bool) -> Job:
         """Forward passes in equal batches, tall enough to use each weight many times."""
-        tallest = 16 if network.layers[0].window else 240
+        tallest = 16 if network.layers[0].window else 288
         batch = len(even_parts(range(samples), ceil_div(samples, tallest))[0])
         return Job(Schedule(network, placement, batch, scored=scored), samples)
 

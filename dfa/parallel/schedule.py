@@ -35,6 +35,11 @@ class Value(NamedTuple):
     target: Slice | None = None
 
 
+def lag(delay: int, layer: int, last: int) -> int:
+    """How many steps a layer's update trails its forward pass: the delay at the first layer, none at the last."""
+    return ceil_div(delay * (last - layer), last) if last else 0
+
+
 @dataclass(frozen=True)
 class Schedule:
     network: Network
@@ -59,9 +64,7 @@ class Schedule:
         return range(self.micro_rows[micros[0]].start, self.micro_rows[micros[-1]].stop)
 
     def lag(self, layer: int) -> int:
-        """How many steps a layer's update trails its forward pass: the delay at the first layer, none at the last."""
-        last = self.network.last
-        return ceil_div(self.delay * (last - layer), last) if last else 0
+        return lag(self.delay, layer, self.network.last)
 
     def needs(self, task: Task) -> list[Value]:
         layers, piece = self.placement.layers, task.piece

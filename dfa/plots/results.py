@@ -19,6 +19,9 @@ def plot_result(path: Path, out: Path) -> list[Path]:
         "speedup": _speedup,
         "simulated": _simulated,
         "peers": _peers,
+        "stability": _stability,
+        "gestures": _gestures,
+        **dict.fromkeys(["accuracy", "interfaces"], lambda result, path: []),
     }
     if str(result.get("kind")) not in plotters:
         raise DfaError(f"{path} is not a result of dfa.bench")
@@ -137,3 +140,27 @@ def _peers(result: Result, path: Path) -> list[Path]:
         grid[0].legend()
         made.append(save(figure, path.with_stem(f"{path.stem}-sweeps")))
     return made
+
+
+def _stability(result: Result, path: Path) -> list[Path]:
+    rows = result.get("architectures", [])[1:]
+    figure, (axes,) = panels(f"{len(rows)} random architectures on mnist14, with default settings", size=(7, 3.4))
+    depths = [row["layers"].count(",") + 1 for row in rows]
+    axes.vlines(depths, *([row[rule] for row in rows] for rule in ("dfa", "backprop")), color="0.8", zorder=1)
+    for index, rule in enumerate(["dfa", "backprop"]):
+        axes.scatter(depths, [row[rule] for row in rows], s=16, color=colour(index), label=rule)
+    axes.set(xlabel="hidden layers (widths 16 to 1,024)", ylabel="test accuracy (%)")
+    axes.legend()
+    return [save(figure, path)] if rows else []
+
+
+def _gestures(result: Result, path: Path) -> list[Path]:
+    figure, grid = panels("Stroke features, in the original recipe", 1, 2, sharey=True)
+    for panel, optimizer in zip(grid, dict.fromkeys(run["optimizer"] for run in result["runs"]), strict=True):
+        for index, run in enumerate(run for run in result["runs"] if run["optimizer"] == optimizer):
+            epochs = 5 * np.arange(1, len(run["validation"]) + 1)
+            panel.plot(epochs, run["validation"], color=colour(index), label=f"{run['features']} (test {run['test']:.1f}%)")
+        panel.set(title=optimizer, xlabel="epoch (full batch)")
+        panel.legend(loc="lower right")
+    grid[0].set_ylabel("validation accuracy (%)")
+    return [save(figure, path)]

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from dfa.config.settings import as_text
 from dfa.config.sources import read_toml
 from dfa.plots.style import ACTIVITIES, colour, logarithmic, panels, save
-from dfa.runs.folder import CONFIG, SUMMARY, TRACE, RunFolder, read_json
+from dfa.runs.folder import CONFIG, DIAGNOSTICS, SUMMARY, TRACE, Row, RunFolder, read_json
 
 
 def plot_runs(folders: Sequence[RunFolder], out: Path) -> list[Path]:
@@ -21,6 +22,8 @@ def plot_runs(folders: Sequence[RunFolder], out: Path) -> list[Path]:
         name += f"-{index}" * any(other.path.resolve().name == name for other in folders[:index])
         if (folder.path / SUMMARY).exists():
             made.append(_time_by_rank(folder.summary(), out / f"ranks-{name}.png"))
+        if (folder.path / DIAGNOSTICS).exists():
+            made.append(_diagnostics(folder.metrics(DIAGNOSTICS), name, out / f"diagnostics-{name}.png"))
         if (folder.path / TRACE).exists():
             made.append(_timeline(read_json(folder.path / TRACE)["traceEvents"], name, out / f"timeline-{name}.png"))
     return made
@@ -31,7 +34,7 @@ def groups(folders: Sequence[RunFolder]) -> dict[str, list[RunFolder]]:
     configs = [read_toml(folder.path / CONFIG) for folder in folders]
     for config, folder in zip(configs, folders, strict=True):
         config["ranks"] = folder.summary()["ranks"] if (folder.path / SUMMARY).exists() else None
-    names = dict.fromkeys(name for config in configs for name in config if name not in ("seed", "rule", "trace"))
+    names = dict.fromkeys(name for config in configs for name in config if name not in ("seed", "rule", "trace", "diagnostics", "checkpoint_seconds"))
     varying = [name for name in names if len({as_text(config.get(name)) for config in configs}) > 1]
     grouped: dict[str, list[RunFolder]] = {}
     for config, folder in zip(configs, folders, strict=True):
@@ -72,6 +75,21 @@ def _curves(folders: Sequence[RunFolder], path: Path) -> Path:
     for panel in axes[0], axes[2]:
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center")
+    return save(figure, path)
+
+
+def _diagnostics(rows: list[Row], name: str, path: Path) -> Path:
+    measures = {"angle": "angle to the true gradient (°)", "weight_norm": "weight norm", "dead": "share of dead units"}
+    figure, axes = panels(f"Diagnostics: {name}", 1, 3, size=(3.4, 3))
+    layers = sorted({int(row["layer"]) for row in rows})
+    for panel, (key, label) in zip(axes, measures.items(), strict=True):
+        for layer in layers:
+            points = [(row["epoch"], row[key]) for row in rows if row["layer"] == layer]
+            named = layer in layers[:: 1 + len(layers) // 10]
+            panel.plot(*zip(*points, strict=True), ".-", color=colormaps["viridis"](layer / len(layers)), label=f"layer {layer}" * named)
+        panel.set(xlabel="epoch", ylabel=label, ylim=(0, None))
+        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center")
     return save(figure, path)
 
 

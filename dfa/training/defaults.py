@@ -13,10 +13,13 @@ from dfa.formulas.optimizers import OPTIMIZERS
 from dfa.formulas.stored import store
 from dfa.layers import build_network
 from dfa.network import Network
+from dfa.parallel.schedule import lag
 from dfa.runs.description import Description
 
 LEAST_SAMPLES_SEEN = 64_000
 """A small data set gets more epochs, so that it sees about 2,000 batches of 32."""
+SHALLOW = 3
+"""The most hidden layers that need no care for depth."""
 
 
 def completed(settings: Settings, encoding: Encoding, rows: int) -> tuple[Settings, Description]:
@@ -54,11 +57,23 @@ def completed(settings: Settings, encoding: Encoding, rows: int) -> tuple[Settin
 
 
 def _initialiser(settings: Settings, network: Network) -> str:
-    return "lecun"
+    """A sigmoid shrinks what it is handed, so it cannot pass a signal on."""
+    return "identity" if network.last > SHALLOW and "sigmoid" not in settings.activation else "lecun"
 
 
 def _rates(settings: Settings, network: Network) -> tuple[float, ...]:
-    return (OPTIMIZERS[settings.optimizer].default_rate,)
+    """Rates that move the output by about as much, whatever the widths and depth. See docs/algorithm.md."""
+    rate = OPTIMIZERS[settings.optimizer].default_rate * settings.lr_factor
+    if settings.optimizer == "rprop":
+        return (rate,)
+    # Centred inputs partly cancel. A hidden layer's outputs mostly share a sign, so their effects add up.
+    factors = [min(1, (256 / network.layers[0].inputs) ** 0.5)]
+    for index, layer in enumerate(network.layers[1:], 1):
+        # Middle layers all answer the same error, unaware of each other. Stale errors make them overshoot further.
+        crowd = (1 if network.last <= SHALLOW else network.last / 2) * (1 + lag(settings.delay, index, network.last))
+        factors.append(min(1, 128 / layer.inputs) / (crowd if layer.activation else 1))
+    rates = tuple(float(f"{rate * factor:.3g}") for factor in factors)
+    return rates[:1] if len(set(rates)) == 1 else rates
 
 
 def batch_rows(settings: Settings, rows: int) -> int:

@@ -103,7 +103,7 @@ class Run:
             Job(
                 schedule,
                 data.training_rows,
-                Learning(layer_rates(settings, network), settings.l2, settings.dropout, moved),
+                Learning(layer_rates(settings, network), settings.l2, settings.dropout, moved, settings.feedback_rate),
             ),
             Job.forward(network, placement, max(1, data.validation_rows, data.test.rows), scored=True),
         ]

@@ -12,7 +12,7 @@ from dfa.devices.memory import Arena, Panel
 from dfa.devices.opencl.cpu_lanes import CpuShape
 from dfa.devices.opencl.cpu_plan import Planner
 from dfa.devices.opencl.cpu_team import Team
-from dfa.devices.opencl.device import OpenclDevice
+from dfa.devices.opencl.device import OpenclDevice, set_launch
 from dfa.devices.opencl.records import pack_launch
 from dfa.devices.opencl.runtime import cl, is_pocl, vector_bytes
 from dfa.devices.ops import COUNTER_INTS, Op
@@ -78,8 +78,7 @@ class CpuDevice(OpenclDevice):
         def program(first_tick: int, end_tick: int, first_step: int, end_step: int) -> None:
             if not self._arguments_set:
                 self._set_arguments()
-            kernel.set_arg(
-                6,
+            set_launch(kernel,
                 pack_launch(first, end, batch, *self._pass, first_tick, end_tick, first_step, end_step),
             )
             size = min(lanes, self._team.size)

@@ -16,6 +16,11 @@ from dfa.formulas.traced import Formulas
 _KEPT_ARRAYS = 4  # the inputs and targets of the training and test sets
 
 
+def set_launch(kernel: cl.Kernel, packed: bytes) -> None:
+    """`set_arg` finds the type by trial and error, which takes several times as long as a launch on PoCL."""
+    kernel._set_arg_buf(6, packed)
+
+
 class OpenclDevice(Device):
     exact_slices = True
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from dfa.devices.base import Program
 from dfa.devices.memory import Arena, ceil_div, round_up
-from dfa.devices.opencl.device import OpenclDevice
+from dfa.devices.opencl.device import OpenclDevice, set_launch
 from dfa.devices.opencl.gpu_tiles import Tile, Tuner
 from dfa.devices.opencl.records import Kind, Record, pack_launch
 from dfa.devices.opencl.runtime import cl, is_gpu
@@ -55,7 +55,7 @@ class GpuDevice(OpenclDevice):
             for tick in range(first_tick, end_tick):
                 for index, lag, kernel, whole, group in launches:
                     if first_step <= tick - lag < end_step:
-                        kernel.set_arg(6, pack_launch(index, 0, batch, *self._pass, 0, 0, tick - lag, 0))
+                        set_launch(kernel, pack_launch(index, 0, batch, *self._pass, 0, 0, tick - lag, 0))
                         launch(queue, kernel, whole, group)
             queue.flush()
 

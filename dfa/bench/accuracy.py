@@ -1,0 +1,80 @@
+"""Test accuracy beside published results. Each row is a preset, whose recipe was fixed on validation data."""
+
+from collections.abc import Mapping
+from functools import cache
+from statistics import mean
+from typing import Any, NamedTuple
+
+from dfa.api import fit
+from dfa.bench import jobs
+from dfa.bench.markdown import table
+from dfa.config.sources import resolve
+from dfa.data.sources import read_arrays
+
+
+class Row(NamedTuple):
+    published: str
+    target: str
+
+
+ROWS = {
+    "mnist14-100-50-30": Row("92 (Grahovac, DFA)", "95.5"),
+    "mnist-32": Row("95 (Jovanović, backprop)", "95.5"),
+    "mnist-128-64": Row("96.76 (Brekalo, backprop)", "97.8"),
+    "mnist-3x100": Row("96.9 (Bařinka, backprop)", "97.6"),
+    "mnist-200-250-200": Row("95.0 (Bařinka, backprop)", "98.0"),
+    "mnist-2x800": Row("98.55 (Nøkland, DFA)", "98.7"),
+    "mnist-7x240": Row("97.68 (Nøkland, DFA)", "98.0"),
+    "mnist-100x240": Row("96.08 (Nøkland, DFA)", "96.5"),
+    "cifar10-1500-1000": Row("43.0 (Bařinka, backprop)", "54"),
+    "cifar10-conv": Row("61.9 (Jovanović, backprop)", "68; 73 with a learned B"),
+}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "DFA, aligned B": {},
+    "DFA, independent B": {"feedback": "independent"},
+    "Backprop": {"rule": "backprop"},
+    "Learned B": {"rule": "dkp"},
+}
+_read = cache(read_arrays)
+
+
+def measure_row(preset: str, sources: Mapping[str, str]) -> dict[str, Any]:
+    """Three seeds where a run takes under a minute."""
+    name = resolve({"preset": preset}).data
+    train, test = _read(sources.get(name, name))
+    assert test and test.targets is not None
+    row: dict[str, Any] = {"runs": {}}
+    for variant, flags in list(VARIANTS.items())[: 4 if "learned" in ROWS[preset].target else 3]:
+        runs: list[dict[str, float]] = []
+        while len(runs) < (3 if not runs or runs[0]["seconds"] < 60 else 1):
+            summary = fit(train.inputs, train.targets, test=(test.inputs, test.targets), preset=preset, seed=len(runs), **flags).summary
+            runs.append({"accuracy": 100 * summary["test_accuracy"], "seconds": summary["train_seconds"]})
+            print(preset, variant, runs[-1], flush=True)
+            row |= {"network": summary["network"], "epochs": summary["epochs"]}
+        row["runs"][variant] = runs
+    return row
+
+
+def as_table(result: Mapping[str, Any]) -> str:
+    def cell(runs: list[dict[str, float]] | None) -> str:
+        if not runs:
+            return ""
+        scores = [run["accuracy"] for run in runs]
+        spread = f" ({min(scores):.2f}–{max(scores):.2f})" * (len(runs) > 1)
+        return f"**{mean(scores):.2f}**{spread}, {mean(run['seconds'] for run in runs):.3g} s"
+
+    rows = [
+        [f"`{preset}`", row["network"] + "".join(f", {name}" for name in ("flip", "crop") if getattr(resolve({"preset": preset}), name)), str(row["epochs"]), *ROWS[preset], *(cell(row["runs"].get(name)) for name in VARIANTS)]
+        for preset in ROWS
+        if (row := result["rows"].get(preset))
+    ]
+    return "\n\n".join(
+        [
+            "# Test accuracy",
+            f"Percent, with seconds of training on {jobs.hardware()}. A range is that of three seeds, after their mean.",
+            table(["Preset", "Network, augmentation", "Epochs", "Published", "Target", *VARIANTS], rows, 9),
+            "The published figures use their authors' own recipes. Nøkland's 7×240 and 100×240 are quoted second-hand. "
+            "Each recipe was tuned for DFA with an aligned B, and the other columns reuse it. Learned B is `--rule dkp`.",
+            *result["notes"],
+        ]
+    )
