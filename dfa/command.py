@@ -23,7 +23,12 @@ class Parser(argparse.ArgumentParser):
     """Raises its errors, and prints its help on one rank only."""
 
     def __init__(self, command: str, description: str | None) -> None:
-        super().__init__(prog=f"python -m dfa.{command}", description=description, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
+        super().__init__(
+            prog=f"python -m dfa.{command}",
+            description=description,
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
 
     def error(self, message: str) -> NoReturn:
         raise SharedError(f"{message} (see --help)")

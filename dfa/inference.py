@@ -62,7 +62,9 @@ class Predictor:
         """One for small requests and one for large, since they suit different threads and layouts."""
         network, large = self._description.network, rows > _SMALL_BATCHES[-1]
         if large not in self._workers:
-            work = network.step_work(240, trains=False) if large else network.step_work(1, trains=False) / _WAKING_THREADS
+            work = (
+                network.step_work(240, trains=False) if large else network.step_work(1, trains=False) / _WAKING_THREADS
+            )
             sizes = [self._pass] if large else _SMALL_BATCHES
             jobs = [Job.forward(network, self._placement, samples, scored=False) for samples in sizes]
             device = open_device(self._world, self._settings, self._description.formulas(), work, self._say)

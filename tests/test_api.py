@@ -44,7 +44,13 @@ def test_a_callback_sees_each_epoch_and_can_stop():
     seen = []
     model = dfa.fit(X, Y, layers=[7], callback=lambda epoch: seen.append(epoch) or len(seen) == 2)
     assert [epoch.metrics["epoch"] for epoch in seen] == [1, 2]
-    assert [array.shape for array in (*seen[1].weights, *seen[1].feedback, *seen[1].deltas)] == [(7, 64), (10, 7), (7, 10), (30, 7), (30, 10)]
+    assert [array.shape for array in (*seen[1].weights, *seen[1].feedback, *seen[1].deltas)] == [
+        (7, 64),
+        (10, 7),
+        (7, 10),
+        (30, 7),
+        (30, 10),
+    ]
     np.testing.assert_array_equal(seen[1].weights[0], model.tensors["layers.0.weight"])
 
 
@@ -58,16 +64,22 @@ def test_the_api_under_mpiexec():
         assert_identical(dfa.load(path).tensors, expected)
 
 
-@pytest.mark.parametrize("estimator", [dfa.DFAClassifier([16], epochs=40, lr=0.01), dfa.DFARegressor([16], epochs=40, lr=0.01)])
+@pytest.mark.parametrize(
+    "estimator", [dfa.DFAClassifier([16], epochs=40, lr=0.01), dfa.DFARegressor([16], epochs=40, lr=0.01)]
+)
 def test_scikit_learns_checks(estimator):
     assert {result["status"] for result in check_estimator(estimator, on_skip=None)} <= {"passed", "skipped"}
 
 
 def test_a_pipeline_in_a_grid_search():
-    search = GridSearchCV(make_pipeline(StandardScaler(), dfa.DFAClassifier(epochs=5)), {"dfaclassifier__lr": [1e-7, 3e-3]}, cv=2).fit(X, Y)
+    search = GridSearchCV(
+        make_pipeline(StandardScaler(), dfa.DFAClassifier(epochs=5)), {"dfaclassifier__lr": [1e-7, 3e-3]}, cv=2
+    ).fit(X, Y)
     assert search.best_params_ == {"dfaclassifier__lr": 3e-3}
     assert search.best_score_ > 0.85
-    assert GridSearchCV(dfa.DFARegressor(epochs=20), {"layers": [[4], [64]]}, cv=2).fit(X, X[:, 20:22]).best_params_ == {"layers": [64]}
+    assert GridSearchCV(dfa.DFARegressor(epochs=20), {"layers": [[4], [64]]}, cv=2).fit(
+        X, X[:, 20:22]
+    ).best_params_ == {"layers": [64]}
 
 
 @pytest.mark.parametrize(
@@ -81,7 +93,9 @@ def test_a_pipeline_in_a_grid_search():
 )
 def test_onnx_runtime_reproduces_our_predictions(flags):
     images = X.reshape(-1, 8, 8).astype(np.float32)
-    model = dfa.fit(images, Y if "task" in flags else np.array(list("abcdefghij"))[Y], epochs=2, device="numpy", out="run", **flags)
+    model = dfa.fit(
+        images, Y if "task" in flags else np.array(list("abcdefghij"))[Y], epochs=2, device="numpy", out="run", **flags
+    )
     export("run", Path("model.onnx"))
     *probabilities, predictions = onnxruntime.InferenceSession("model.onnx").run(None, {"input": images})
     if probabilities:

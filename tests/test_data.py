@@ -32,7 +32,9 @@ from dfa.data.strokes import Sampler
 from dfa.data.table import Table
 from dfa.errors import DfaError
 
-ROWS = [[f"{i * 0.37 % 5:.2f}", ["red", "grün", ""][i % 3], str(i * 7 % 11), ["café", "=1+1"][i % 2]] for i in range(60)]
+ROWS = [
+    [f"{i * 0.37 % 5:.2f}", ["red", "grün", ""][i % 3], str(i * 7 % 11), ["café", "=1+1"][i % 2]] for i in range(60)
+]
 HEADER = ["length", "colour", "count", "label"]
 
 
@@ -52,7 +54,9 @@ def test_a_table_is_understood():
     length, colour, count = data.encoding.table.inputs
     assert (colour.categories, data.encoding.targets.labels) == (["grün", "red"], ["=1+1", "café"])
     training = [float(row[0]) for row, held in zip(ROWS[1:], data.held_out[1:], strict=True) if not held]
-    np.testing.assert_allclose(data.train.inputs[:3], [[np.mean(training), 0, 1, 0], [0.37, 1, 0, 7], [0.74, 0, 0, 3]], rtol=1e-6)
+    np.testing.assert_allclose(
+        data.train.inputs[:3], [[np.mean(training), 0, 1, 0], [0.37, 1, 0, 7], [0.74, 0, 0, 3]], rtol=1e-6
+    )
     assert data.train.targets[:2, 0].tolist() == [1, 0]
 
 
@@ -114,16 +118,22 @@ def test_bad_tables_are_refused_with_the_cause(content, cause):
 
 def test_prediction_matches_columns_by_name_and_keeps_labels_as_text():
     Path("train.csv").write_text(table(), encoding="utf-8")
-    Path("new.csv").write_text(table([[row[2], "x", row[1], row[0]] for row in ROWS], ["Count", "extra", "colour", "length"]), encoding="utf-8")
+    Path("new.csv").write_text(
+        table([[row[2], "x", row[1], row[0]] for row in ROWS], ["Count", "extra", "colour", "length"]), encoding="utf-8"
+    )
     Path("short.csv").write_text(table([row[1:] for row in ROWS], HEADER[1:]), encoding="utf-8")
     model = dfa.fit("train.csv", epochs=30, out="run")
     assert model.predict("new.csv").tolist() == model.predict("train.csv").tolist()
     assert "no column 'length'" in refuse("dfa.predict", "run", "--data", "short.csv")
     succeed("dfa.predict", "run", "--data", "train.csv", "--out", "p.csv", "--probabilities", "--confusion", "c.csv")
-    rows, confusion = (list(csv.reader(Path(name).read_text(encoding="utf-8").splitlines())) for name in ("p.csv", "c.csv"))
+    rows, confusion = (
+        list(csv.reader(Path(name).read_text(encoding="utf-8").splitlines())) for name in ("p.csv", "c.csv")
+    )
     assert rows[0] == ["prediction", "probability_=1+1", "probability_café"]
     assert {row[0] for row in rows[1:]} == {"'=1+1", "café"}
-    np.testing.assert_allclose([list(map(float, row[1:])) for row in rows[1:]], model.predict_proba("train.csv"), rtol=1e-6)
+    np.testing.assert_allclose(
+        [list(map(float, row[1:])) for row in rows[1:]], model.predict_proba("train.csv"), rtol=1e-6
+    )
     assert (int(confusion[1][1]) + int(confusion[2][2])) / 60 == model.score("train.csv")
     assert confusion[1][0] == "'=1+1"
 
@@ -172,10 +182,26 @@ def test_idx_npz_npy_and_image_folders_give_the_same_model():
     order = np.argsort(DIGITS, kind="stable")
     x, y = PIXELS[order], DIGITS[order]
     sources = [
-        write_files({"train-images.idx3-ubyte": idx_bytes(x), "train-labels-idx1-ubyte.gz": gzip.compress(idx_bytes(y))}, "idx"),
-        write_files({"a.npz": as_bytes(lambda file: np.savez(file, x_train=np.asfortranarray(x), y_train=y[:, None]))}) + "/a.npz",
-        write_files({"X_train.npy": as_bytes(lambda file: np.save(file, x)), "y_train.npy": as_bytes(lambda file: np.save(file, y))}, "npy"),
-        write_files({f"train/{y[i]}/{i:02}.PNG": as_bytes(functools.partial(Image.fromarray(x[i]).save, format="png")) for i in range(40)} | {"train/1/._0.png": b"", "train/1/Thumbs.db": b""}, "images"),
+        write_files(
+            {"train-images.idx3-ubyte": idx_bytes(x), "train-labels-idx1-ubyte.gz": gzip.compress(idx_bytes(y))}, "idx"
+        ),
+        write_files({"a.npz": as_bytes(lambda file: np.savez(file, x_train=np.asfortranarray(x), y_train=y[:, None]))})
+        + "/a.npz",
+        write_files(
+            {
+                "X_train.npy": as_bytes(lambda file: np.save(file, x)),
+                "y_train.npy": as_bytes(lambda file: np.save(file, y)),
+            },
+            "npy",
+        ),
+        write_files(
+            {
+                f"train/{y[i]}/{i:02}.PNG": as_bytes(functools.partial(Image.fromarray(x[i]).save, format="png"))
+                for i in range(40)
+            }
+            | {"train/1/._0.png": b"", "train/1/Thumbs.db": b""},
+            "images",
+        ),
     ]
     first, *others = (tensors(train_here(data=source, epochs=3, batch_size=5)) for source in sources)
     assert dfa.fit("idx", epochs=1).labels == [1, 3, 5, 7]
@@ -189,13 +215,32 @@ def test_a_mapped_file_is_never_loaded_whole():
     np.save("y.npy", np.arange(3000) % 2)
     assert isinstance(load(resolve({"data": "x.npy"})).train.inputs, np.memmap)
     cap = functools.partial(resource.setrlimit, resource.RLIMIT_DATA, (1_000_000_000,) * 2)
-    succeed("dfa.train", "--data", "x.npy", "--layers", "none", "--epochs", 1, "--device", "numpy", "--threads", 1, "--out", "run", preexec_fn=cap)
+    succeed(
+        "dfa.train",
+        "--data",
+        "x.npy",
+        "--layers",
+        "none",
+        "--epochs",
+        1,
+        "--device",
+        "numpy",
+        "--threads",
+        1,
+        "--out",
+        "run",
+        preexec_fn=cap,
+    )
     assert summary("run")["val_accuracy"] == 1
 
 
 def test_cifar_batches_and_pickles():
     train = read_source(write_files({"data_batch_1.bin": CIFAR})).train
-    assert (train.inputs.shape, train.inputs[0, 5, 9].tolist(), train.targets[1]) == ((40, 32, 32, 3), [10, 20, 30], "cat")
+    assert (train.inputs.shape, train.inputs[0, 5, 9].tolist(), train.targets[1]) == (
+        (40, 32, 32, 3),
+        [10, 20, 30],
+        "cat",
+    )
     with pytest.raises(DfaError, match="pickles.*binary version"):
         read_source(write_files({"data_batch_1": b"\x80\x02}"}, "pickled"))
     np.savez("objects.npz", x_train=np.array([{}, {}]), y_train=[0, 1])
@@ -210,13 +255,30 @@ def test_idx_round_trip(shape):
     np.testing.assert_array_equal(read_idx(Path("file")), array)
 
 
-STROKES = table([[i // 3, "ab"[i // 3 % 2], i, i * i % 7, i % 5] for i in range(30)], ["stroke", "label", "t", "x", "y"])
+STROKES = table(
+    [[i // 3, "ab"[i // 3 % 2], i, i * i % 7, i % 5] for i in range(30)], ["stroke", "label", "t", "x", "y"]
+)
 WHOLE = {
     "idx": (IDX, "", {}),
     "cifar": ({"data_batch_1.bin": CIFAR[: 3073 * 4]}, "", {}),
-    "npz": ({"a.npz": as_bytes(lambda file: np.savez_compressed(file, x_train=PIXELS[:8], y_train=DIGITS[:8]))}, "/a.npz", {}),
-    "npy": ({"x.npy": as_bytes(lambda file: np.save(file, PIXELS[:8])), "y.npy": as_bytes(lambda file: np.save(file, DIGITS[:8]))}, "", {}),
-    "png": ({f"{i}/a.png": as_bytes(functools.partial(Image.fromarray(PIXELS[i]).save, format="png")) for i in range(2)}, "", {}),
+    "npz": (
+        {"a.npz": as_bytes(lambda file: np.savez_compressed(file, x_train=PIXELS[:8], y_train=DIGITS[:8]))},
+        "/a.npz",
+        {},
+    ),
+    "npy": (
+        {
+            "x.npy": as_bytes(lambda file: np.save(file, PIXELS[:8])),
+            "y.npy": as_bytes(lambda file: np.save(file, DIGITS[:8])),
+        },
+        "",
+        {},
+    ),
+    "png": (
+        {f"{i}/a.png": as_bytes(functools.partial(Image.fromarray(PIXELS[i]).save, format="png")) for i in range(2)},
+        "",
+        {},
+    ),
     "csv": ({"a.csv": table(ROWS[:12]).encode()}, "/a.csv", {}),
     "strokes": ({"a.csv": STROKES.encode()}, "/a.csv", {"strokes": "sincos"}),
 }
@@ -224,7 +286,11 @@ WHOLE = {
 
 def damaged(content, draw):
     start = draw(st.integers(0, len(content) - 1))
-    return content[:start] + draw(st.binary(max_size=6)) + content[start + draw(st.sampled_from([0, 1, 4, len(content)])) :]
+    return (
+        content[:start]
+        + draw(st.binary(max_size=6))
+        + content[start + draw(st.sampled_from([0, 1, 4, len(content)])) :]
+    )
 
 
 @pytest.mark.parametrize("kind", WHOLE)
@@ -271,12 +337,18 @@ def test_downloads_are_checked_tried_on_each_mirror_and_kept(tmp_path, monkeypat
     archive = as_bytes(pack)
     write_files({"bad/cifar.tar.gz": b"<html>Please log in</html>", "good/cifar.tar.gz": archive}, "site")
     monkeypatch.setattr(machine, "cache_folder", lambda: tmp_path / "cache")
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(http.server.SimpleHTTPRequestHandler, directory="site")) as server:
+    with http.server.ThreadingHTTPServer(
+        ("127.0.0.1", 0), functools.partial(http.server.SimpleHTTPRequestHandler, directory="site")
+    ) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
 
         def offer(*folders):
             mirrors = tuple(f"http://127.0.0.1:{server.server_port}/{folder}/" for folder in folders)
-            monkeypatch.setitem(downloads.DOWNLOADS, "cifar10", downloads.Download(mirrors, {"cifar.tar.gz": hashlib.md5(archive).hexdigest()}))
+            monkeypatch.setitem(
+                downloads.DOWNLOADS,
+                "cifar10",
+                downloads.Download(mirrors, {"cifar.tar.gz": hashlib.md5(archive).hexdigest()}),
+            )
 
         offer("missing", "bad")
         with pytest.raises(DfaError, match="404.*checksum is wrong.*Put cifar.tar.gz in .*cache/data/cifar10"):

@@ -24,7 +24,11 @@ SHAPES = {
     "caret": [(-1, 1), (0, -1), (1, 1)],
     "zigzag": [(-1, -1), (1, -1), (-1, 1), (1, 1)],
 }
-DIGITS = {"7": [[(-0.6, -1), (0.7, -1), (-0.1, 1)]], "4": [[(-0.4, -1), (-0.7, 0.1), (0.7, 0.1)], [(0.4, -1), (0.3, 1)]], "0": [SHAPES["circle"] * (0.7, 1)]}
+DIGITS = {
+    "7": [[(-0.6, -1), (0.7, -1), (-0.1, 1)]],
+    "4": [[(-0.4, -1), (-0.7, 0.1), (0.7, 0.1)], [(0.4, -1), (0.3, 1)]],
+    "0": [SHAPES["circle"] * (0.7, 1)],
+}
 
 
 def gesture_model(**flags):
@@ -55,7 +59,9 @@ def test_the_server_answers_and_refuses():
 
         def post(body, **headers):
             try:
-                return json.load(urllib.request.urlopen(urllib.request.Request(url + "predict", body.encode(), headers)))
+                return json.load(
+                    urllib.request.urlopen(urllib.request.Request(url + "predict", body.encode(), headers))
+                )
             except urllib.error.HTTPError as error:
                 return error.code
 
@@ -63,7 +69,9 @@ def test_the_server_answers_and_refuses():
             drawing = [[[0, 500 + 20 * x, 20 * y] for x, y in stroke] for stroke in strokes]
             assert np.argmax(post(json.dumps(drawing))) == int(digit)
         assert len(post("[[[0, 1, 1]]]")) == 10
-        assert [post(body) for body in ("[]", "{", "[[]]", "[[[0, NaN, 1]]]", '[[["a", 1, 1]]]', "[" * 9999)] == [400] * 6
+        assert [post(body) for body in ("[]", "{", "[[]]", "[[[0, NaN, 1]]]", '[[["a", 1, 1]]]', "[" * 9999)] == [
+            400
+        ] * 6
         assert post("", **{"Content-Length": str(LARGEST_REQUEST + 1)}) == 413
         assert post("[[[0, 1, 1]]]", Host="example.com") == post("[[[0, 1, 1]]]", Origin="http://example.com") == 403
 

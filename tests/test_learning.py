@@ -19,7 +19,14 @@ from dfa.runs.folder import DIAGNOSTICS, RunFolder
 
 PLUGIN = ROOT / "examples/own_formulas.py"
 runpy.run_path(PLUGIN)
-ONE_STEP = {"optimizer": "sgd", "lr_schedule": "constant", "epochs": 1, "validation": 0, "scale": "none", "batch_size": "full"}
+ONE_STEP = {
+    "optimizer": "sgd",
+    "lr_schedule": "constant",
+    "epochs": 1,
+    "validation": 0,
+    "scale": "none",
+    "batch_size": "full",
+}
 IMAGES = np.random.default_rng(0).normal(size=(21, 9, 11, 2))
 LABELS = np.arange(21) % 3
 CONVOLUTIONS = "conv5x3,pool2,conv18x3s2p2,conv3x2p0,pool2,6"
@@ -36,7 +43,9 @@ def convolutional_outputs(model):
     """CONVOLUTIONS with tanh, written out."""
     h = IMAGES.transpose(0, 3, 1, 2)
     for i, (stride, padding, pool) in enumerate([(1, 1, 2), (2, 2, 1), (1, 0, 2)]):
-        h = np.tanh(convolve(h, model[f"layers.{i}.weight"], stride, padding) + model[f"layers.{i}.bias"][:, None, None])
+        h = np.tanh(
+            convolve(h, model[f"layers.{i}.weight"], stride, padding) + model[f"layers.{i}.bias"][:, None, None]
+        )
         n, c, height, width = (*h.shape[:2], h.shape[2] // pool, h.shape[3] // pool)
         h = h[:, :, : height * pool, : width * pool].reshape(n, c, height, pool, width, pool).max(axis=(3, 5))
         yield h
@@ -56,7 +65,14 @@ def assert_is_gradient(before, after, objective, names):
 @pytest.mark.parametrize("device", ["numpy", "opencl:cpu"])
 @pytest.mark.parametrize("rule", ["backprop", "dfa"])
 def test_convolution_and_pooling_match_finite_differences(device, rule):
-    flags = {"layers": CONVOLUTIONS, "activation": "tanh", "rule": rule, "precision": "float64", "device": device, **ONE_STEP}
+    flags = {
+        "layers": CONVOLUTIONS,
+        "activation": "tanh",
+        "rule": rule,
+        "precision": "float64",
+        "device": device,
+        **ONE_STEP,
+    }
     before, after = (dfa.fit(IMAGES, LABELS, lr=rate, **flags) for rate in (0, 1))
     logits = [*convolutional_outputs(before.tensors)][-1]
     np.testing.assert_allclose(before.outputs(IMAGES), logits, atol=1e-12)
@@ -69,19 +85,31 @@ def test_convolution_and_pooling_match_finite_differences(device, rule):
             return np.vdot(outputs[layer], np.einsum("...o,no->n...", model[f"layers.{layer}.feedback"], error))
         return np.vdot(outputs[-1], error)
 
-    assert_is_gradient(before.tensors, after.tensors, objective, [name for name in before.tensors if "feedback" not in name])
+    assert_is_gradient(
+        before.tensors, after.tensors, objective, [name for name in before.tensors if "feedback" not in name]
+    )
 
 
 def test_everything_at_once_on_every_device_and_on_several_ranks():
     np.savez("images.npz", x_train=np.tile(IMAGES, (4, 1, 1, 1)), y_train=np.tile(LABELS, 4))
-    common = {"data": "images.npz", "layers": "conv20x3,pool2,conv18x3s2,33", "activation": "tanh", "optimizer": "sgd", "epochs": 2}
+    common = {
+        "data": "images.npz",
+        "layers": "conv20x3,pool2,conv18x3s2,33",
+        "activation": "tanh",
+        "optimizer": "sgd",
+        "epochs": 2,
+    }
     common |= {"batch_size": 13, "dropout": 0.2, "flip": True, "crop": 2}
     rules = {"dfa": {"delay": 2}, "dkp": {"micro_batches": 2}, "backprop": {"micro_batches": 2}, "fa": {}, "frozen": {}}
     configurations = [common | {"rule": rule} | flags for rule, flags in rules.items()]
-    for flags, *folders in zip(configurations, train_many(2, configurations), train_many(8, configurations), strict=True):
+    for flags, *folders in zip(
+        configurations, train_many(2, configurations), train_many(8, configurations), strict=True
+    ):
         alone = tensors(train_here(**flags, threads=2))
         for folder in folders:
-            assert_close(tensors(folder), alone, 1e-4) if flags["rule"] in ("backprop", "fa") else assert_identical(tensors(folder), alone)
+            assert_close(tensors(folder), alone, 1e-4) if flags["rule"] in ("backprop", "fa") else assert_identical(
+                tensors(folder), alone
+            )
         for other in {"device": "numpy"}, {"kernels": "gpu"}:
             assert_close(tensors(train_here(**flags | other)), alone, 2e-4)
 
@@ -99,15 +127,31 @@ LOSSES = {
 def test_losses_with_smoothing_and_l2_match_finite_differences(loss):
     x, model, y = IMAGES[:, 0, :, 0], reference.random_model([11, 7, 3]), np.eye(3)[LABELS] * 0.85 + 0.05
     save_file(model, "init.safetensors")
-    flags = {"layers": [7], "activation": "tanh", "rule": "backprop", "loss": loss, "label_smoothing": 0.15, "l2": 0.3, "lr": 1, **ONE_STEP}
+    flags = {
+        "layers": [7],
+        "activation": "tanh",
+        "rule": "backprop",
+        "loss": loss,
+        "label_smoothing": 0.15,
+        "l2": 0.3,
+        "lr": 1,
+        **ONE_STEP,
+    }
     fitted = dfa.fit(x, LABELS, init="init.safetensors", precision="float64", device="numpy", **flags)
 
     def data_loss(model):
         return LOSSES[loss](reference.forward(model, ["tanh"], x)[1][-1], y) / len(x)
 
     assert fitted.metrics[0]["train_loss"] == pytest.approx(data_loss(model))
-    assert_is_gradient(model, fitted.tensors, lambda m, name: data_loss(m) + 0.15 * (m[name] ** 2).sum() * ("weight" in name), fitted.tensors)
-    assert_close(dfa.fit(x, LABELS, init="init.safetensors", device="opencl:cpu", **flags).tensors, fitted.tensors, 1e-5)
+    assert_is_gradient(
+        model,
+        fitted.tensors,
+        lambda m, name: data_loss(m) + 0.15 * (m[name] ** 2).sum() * ("weight" in name),
+        fitted.tensors,
+    )
+    assert_close(
+        dfa.fit(x, LABELS, init="init.safetensors", device="opencl:cpu", **flags).tensors, fitted.tensors, 1e-5
+    )
 
 
 def momentum(w, g, state, rate, t):
@@ -143,7 +187,11 @@ def test_optimizers_match_their_definitions(step):
     flags = ONE_STEP | {"optimizer": step.__name__, "epochs": 8, "lr": 0.02, "l2": 0.5 * (step is adamw)}
     expected = reference.train(model, ["tanh"], [[(x, LABELS)]] * 8, "dfa", step, 0.02)
     for device in "numpy", "opencl:cpu":
-        assert_close(dfa.fit(x, LABELS, layers=[19], activation="tanh", init="init.safetensors", device=device, **flags).tensors, expected, 1e-4)
+        assert_close(
+            dfa.fit(x, LABELS, layers=[19], activation="tanh", init="init.safetensors", device=device, **flags).tensors,
+            expected,
+            1e-4,
+        )
 
 
 @pytest.mark.parametrize("device", ["numpy", "opencl:cpu"])
@@ -172,8 +220,12 @@ def test_dropout_drops_its_share_and_scales_the_rest():
     kept = [epoch.deltas[0] != 0 for epoch in seen]
     assert [np.mean(kept[0]), np.mean(kept[0] & kept[1])] == pytest.approx([0.7, 0.49], abs=0.01)
     assert 0.55 < kept[0].mean(axis=0).min() and kept[0].mean(axis=1).max() < 0.85
-    np.testing.assert_allclose(seen[0].deltas[0], kept[0] / 0.7 * (seen[0].deltas[1] @ seen[0].feedback[0].T), atol=1e-7)
-    np.testing.assert_allclose(model.outputs(x), reference.forward(model.tensors, [], x)[1][0] @ model.tensors["layers.1.weight"].T, atol=1e-5)
+    np.testing.assert_allclose(
+        seen[0].deltas[0], kept[0] / 0.7 * (seen[0].deltas[1] @ seen[0].feedback[0].T), atol=1e-7
+    )
+    np.testing.assert_allclose(
+        model.outputs(x), reference.forward(model.tensors, [], x)[1][0] @ model.tensors["layers.1.weight"].T, atol=1e-5
+    )
 
 
 def test_images_are_shifted_and_mirrored():
@@ -205,10 +257,23 @@ def test_derivatives_match_finite_differences_and_survive_storing(formula):
 
 
 def test_a_plugin_trains_on_ranks_and_its_model_needs_no_plugin():
-    flags = "--layers", "rows16x3,40", "--activation", "elu,softplus", "--loss", "focal", "--optimizer", "lion", "--rule", "ternary"
+    flags = (
+        "--layers",
+        "rows16x3,40",
+        "--activation",
+        "elu,softplus",
+        "--loss",
+        "focal",
+        "--optimizer",
+        "lion",
+        "--rule",
+        "ternary",
+    )
     succeed("dfa.train", "--plugin", PLUGIN, *flags, "--epochs", 3, "--out", "run", ranks=3)
     assert summary("run")["test_accuracy"] > 0.7
-    assert f"{summary('run')['test_accuracy']:.2%}" in succeed("dfa.predict", "run", "--data", "mnist14", "--device", "numpy")
+    assert f"{summary('run')['test_accuracy']:.2%}" in succeed(
+        "dfa.predict", "run", "--data", "mnist14", "--device", "numpy"
+    )
 
 
 @given(st.integers(2, 40))
@@ -219,10 +284,20 @@ def test_equilateral_corners_are_a_regular_simplex(count):
 
 
 def test_diagnostics_give_the_angle_to_the_true_gradient(blobs):
-    flags = {"data": blobs, "layers": [30, 20], "epochs": 2, "validation": 0, "scale": "none", "batch_size": "full", "diagnostics": True}
+    flags = {
+        "data": blobs,
+        "layers": [30, 20],
+        "epochs": 2,
+        "validation": 0,
+        "scale": "none",
+        "batch_size": "full",
+        "diagnostics": True,
+    }
     (folder,) = train_many(5, [flags])
     model, data = tensors(folder), np.load(blobs)
-    own, true = (reference.gradients(model, ["relu"] * 2, data["x_train"], data["y_train"], rule) for rule in ("dfa", "backprop"))
+    own, true = (
+        reference.gradients(model, ["relu"] * 2, data["x_train"], data["y_train"], rule) for rule in ("dfa", "backprop")
+    )
     outputs = reference.forward(model, ["relu"] * 2, data["x_train"])[0]
     for layer, row in enumerate(RunFolder(folder).metrics(DIAGNOSTICS)[-3:]):
         one, other = own[name := f"layers.{layer}.weight"], true[name]
@@ -238,8 +313,12 @@ def test_deep_and_abrupt_networks_train_by_default(layers, least):
     assert dfa.fit(layers=layers, epochs=4).summary["val_accuracy"] > least
 
 
-@pytest.mark.parametrize(("name", "deviation"), [("lecun", 0.05), ("he", 0.0707), ("glorot", 0.0577), ("orthogonal", 0.05)])
+@pytest.mark.parametrize(
+    ("name", "deviation"), [("lecun", 0.05), ("he", 0.0707), ("glorot", 0.0577), ("orthogonal", 0.05)]
+)
 def test_initialisers(name, deviation):
-    weight = dfa.fit(np.eye(400), np.arange(400) % 2, layers=[200], initialiser=name, lr=0, epochs=1).tensors["layers.0.weight"]
+    weight = dfa.fit(np.eye(400), np.arange(400) % 2, layers=[200], initialiser=name, lr=0, epochs=1).tensors[
+        "layers.0.weight"
+    ]
     assert weight.std() == pytest.approx(deviation, rel=0.02)
     assert np.allclose(weight @ weight.T, np.eye(200), atol=1e-5) == (name == "orthogonal")

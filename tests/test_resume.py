@@ -43,7 +43,10 @@ def kill_and_resume(given, kills):
     """Checkpoints follow each other without a pause, and every other kill waits for a save to be under way."""
     draw, expected = random.Random(0), train_here(**given)
     for kill in range(kills):
-        before, words = checkpoints(), ["--resume=run"] if kill else [*flags(given), "--out=run", "--checkpoint-seconds=0"]
+        before, words = (
+            checkpoints(),
+            ["--resume=run"] if kill else [*flags(given), "--out=run", "--checkpoint-seconds=0"],
+        )
         job = start("-m", "dfa.train", *words, ranks=draw.choice([1, 2, 3, 5]))
         until(lambda before=before: checkpoints() != before, job)
         victim = draw.choice(ranks_of(job))
@@ -91,7 +94,11 @@ def test_a_time_budget_stops_mid_epoch():
 def test_a_finished_run_is_extended_and_other_changes_are_refused(blobs):
     given = {"data": blobs, "lr_schedule": "constant", "rule": "dkp"}
     train_here(**given, epochs=2, out="run")
-    for changes, cause in [({"lr": 1}, "keeps its --lr"), ({"epochs": 1}, "already trained"), ({"data": "mnist14 "}, "no such file")]:
+    for changes, cause in [
+        ({"lr": 1}, "keeps its --lr"),
+        ({"epochs": 1}, "already trained"),
+        ({"data": "mnist14 "}, "no such file"),
+    ]:
         with pytest.raises(DfaError, match=cause):
             dfa.fit(resume="run", **changes)
     assert "not the same" in refuse("dfa.train", "--resume=run", "--data=mnist14")
@@ -111,4 +118,6 @@ def test_a_write_that_fails_is_loud_and_leaves_the_last_checkpoint_whole():
     cap = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (200_000,) * 2)
     assert "shard-0.safetensors: File too large" in refuse("dfa.train", "--resume=run", "--epochs=2", preexec_fn=cap)
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["000001"]
-    assert_identical(dfa.fit(resume="run").tensors, tensors(train_here(epochs=2, lr_schedule="constant", device="numpy")))
+    assert_identical(
+        dfa.fit(resume="run").tensors, tensors(train_here(epochs=2, lr_schedule="constant", device="numpy"))
+    )

@@ -69,7 +69,9 @@ def _data_parser(mode: str, about: str | None, parts: Collection[str] = ()) -> P
     parser = _parser(mode, about)
     parser.add_argument("--mnist", default="mnist", metavar="NAME|PATH")
     if parts:
-        parser.add_argument("--parts", default=",".join(parts), help="the others keep their saved results (default: %(default)s)")
+        parser.add_argument(
+            "--parts", default=",".join(parts), help="the others keep their saved results (default: %(default)s)"
+        )
     return parser
 
 
@@ -141,7 +143,9 @@ def peers(arguments: list[str]) -> None:
 
     parser = _data_parser("peers", peers.__doc__, peers.PARTS)
     parser.add_argument("--cifar10", default="cifar10", metavar="NAME|PATH")
-    parser.add_argument("--device", default="opencl:cpu", choices=["opencl:cpu", "opencl:gpu"], help="a GPU is timed beside CUDA")
+    parser.add_argument(
+        "--device", default="opencl:cpu", choices=["opencl:cpu", "opencl:gpu"], help="a GPU is timed beside CUDA"
+    )
     given = vars(parser.parse_args(arguments))
     path = jobs.result_path(given["out"], given["name"] + "-gpu" * (given["device"] == "opencl:gpu"))
     result = peers.run(path, _saved(path), _take(given, "parts", one_of(peers.PARTS)), given)
@@ -154,7 +158,9 @@ def accuracy(arguments: list[str]) -> None:
 
     parser = _data_parser("accuracy", accuracy.__doc__, accuracy.ROWS)
     parser.add_argument("--cifar10", default="cifar10", metavar="NAME|PATH")
-    parser.add_argument("--note", action="append", help="a remark to put under the table, such as where the data came from")
+    parser.add_argument(
+        "--note", action="append", help="a remark to put under the table, such as where the data came from"
+    )
     given = vars(parser.parse_args(arguments))
     path = jobs.result_path(given["out"], given["name"])
     result = {"rows": {}, "notes": []} | _saved(path) | ({"notes": given["note"]} if given["note"] else {})

@@ -47,7 +47,9 @@ def measure_row(preset: str, sources: Mapping[str, str]) -> dict[str, Any]:
     for variant, flags in list(VARIANTS.items())[: 4 if "learned" in ROWS[preset].target else 3]:
         runs: list[dict[str, float]] = []
         while len(runs) < (3 if not runs or runs[0]["seconds"] < 60 else 1):
-            summary = fit(train.inputs, train.targets, test=(test.inputs, test.targets), preset=preset, seed=len(runs), **flags).summary
+            summary = fit(
+                train.inputs, train.targets, test=(test.inputs, test.targets), preset=preset, seed=len(runs), **flags
+            ).summary
             runs.append({"accuracy": 100 * summary["test_accuracy"], "seconds": summary["train_seconds"]})
             print(preset, variant, runs[-1], flush=True)
             row |= {"network": summary["network"], "epochs": summary["epochs"]}
@@ -64,7 +66,14 @@ def as_table(result: Mapping[str, Any]) -> str:
         return f"**{mean(scores):.2f}**{spread}, {mean(run['seconds'] for run in runs):.3g} s"
 
     rows = [
-        [f"`{preset}`", row["network"] + "".join(f", {name}" for name in ("flip", "crop") if getattr(resolve({"preset": preset}), name)), str(row["epochs"]), *ROWS[preset], *(cell(row["runs"].get(name)) for name in VARIANTS)]
+        [
+            f"`{preset}`",
+            row["network"]
+            + "".join(f", {name}" for name in ("flip", "crop") if getattr(resolve({"preset": preset}), name)),
+            str(row["epochs"]),
+            *ROWS[preset],
+            *(cell(row["runs"].get(name)) for name in VARIANTS),
+        ]
         for preset in ROWS
         if (row := result["rows"].get(preset))
     ]

@@ -79,7 +79,12 @@ def _timed(words: list[str], cache: Path | None) -> tuple[dict[str, Any], str]:
     names = "DFA_CACHE", "POCL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR"
     variables = {name: str(cache / name) for name in names} if cache else {}
     variables |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    done = subprocess.run([sys.executable, "-c", _METER, sys.executable, "-m", *words], capture_output=True, text=True, env=os.environ | variables)
+    done = subprocess.run(
+        [sys.executable, "-c", _METER, sys.executable, "-m", *words],
+        capture_output=True,
+        text=True,
+        env=os.environ | variables,
+    )
     if done.returncode:
         raise DfaError(f"{words[0]} failed: {done.stderr}")
     *_, printed, measured = done.stdout.splitlines()

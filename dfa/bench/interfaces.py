@@ -36,7 +36,13 @@ def measure(mnist: str, tables: str | None) -> dict[str, Any]:
     assert test
     lines = []
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
-        parts = [_sizes(train, Path(scratch)), _csv(train, Path(scratch)), _estimators(train, test), _formulas(), _long_runs(mnist)]
+        parts = [
+            _sizes(train, Path(scratch)),
+            _csv(train, Path(scratch)),
+            _estimators(train, test),
+            _formulas(),
+            _long_runs(mnist),
+        ]
         for part in parts + ([_tables(Path(tables))] if tables else []):
             for line in part:
                 print(*line, sep=": ", flush=True)
@@ -45,7 +51,9 @@ def measure(mnist: str, tables: str | None) -> dict[str, Any]:
 
 
 def as_table(result: Mapping[str, Any]) -> str:
-    return f"# Around training\n\n{jobs.hardware()}. Written by `python -m dfa.bench interfaces`.\n\n" + table(["What", "Result"], result["lines"], 2)
+    return f"# Around training\n\n{jobs.hardware()}. Written by `python -m dfa.bench interfaces`.\n\n" + table(
+        ["What", "Result"], result["lines"], 2
+    )
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -56,18 +64,31 @@ def _seconds(work: Callable[[], object]) -> float:
 
 def _sizes(train: Samples, scratch: Path) -> Iterator[Line]:
     for copies in 1, 10:
-        np.savez(scratch / "data.npz", x_train=np.tile(train.inputs, (copies, 1, 1)), y_train=np.tile(np.asarray(train.targets), copies))
+        np.savez(
+            scratch / "data.npz",
+            x_train=np.tile(train.inputs, (copies, 1, 1)),
+            y_train=np.tile(np.asarray(train.targets), copies),
+        )
         run = commands.time_training({"data": scratch / "data.npz", "layers": [128, 64], "epochs": 1})
         figures = f"{run['train_seconds']:.2f} s an epoch; peak memory {run['peak_bytes'] >> 20} MiB"
         yield f"{copies * len(train):,} images ({copies * train.inputs.nbytes >> 20} MiB), 784-128-64-10", figures
     for layers in "100,50,30", "100x240":
         cold, warm = (commands.time_training({"layers": layers, "epochs": 1}, scratch / layers) for _ in range(2))
-        yield f"Time outside training, `--layers {layers}`", " and ".join(f"{run['seconds'] - run['train_seconds']:.1f} s {name}" for name, run in {"cold": cold, "warm": warm}.items())
+        yield (
+            f"Time outside training, `--layers {layers}`",
+            " and ".join(
+                f"{run['seconds'] - run['train_seconds']:.1f} s {name}"
+                for name, run in {"cold": cold, "warm": warm}.items()
+            ),
+        )
 
 
 def _csv(train: Samples, scratch: Path) -> Iterator[Line]:
     path, words = scratch / "mnist.csv", np.array(list(map(str, range(256))), object)
-    body = "".join(",".join(row) + "\n" for row in words[np.column_stack([np.asarray(train.targets), train.inputs.reshape(len(train), -1)])])
+    body = "".join(
+        ",".join(row) + "\n"
+        for row in words[np.column_stack([np.asarray(train.targets), train.inputs.reshape(len(train), -1)])]
+    )
     for copies in 1, 10:
         with path.open("w") as file:
             file.writelines([",".join(["label", *(f"pixel{i}" for i in range(784))]) + "\n", *[body] * copies])
@@ -85,7 +106,10 @@ def _estimators(train: Samples, test: Samples) -> Iterator[Line]:
                 times.append([_seconds(partial(estimator.fit, x, train.targets)) for estimator in (ours, theirs)])
         own, other = np.min(times, axis=0)
         scores = [f"{estimator.score(x_test, test.targets):.2%}" for estimator in (ours, theirs)]
-        yield f"`DFAClassifier` and `MLPClassifier`, 784-100-10, 5 epochs, batch {batch}", f"{own:.2f} s and {other:.2f} s ({other / own:.1f}x); {' and '.join(scores)}"
+        yield (
+            f"`DFAClassifier` and `MLPClassifier`, 784-100-10, 5 epochs, batch {batch}",
+            f"{own:.2f} s and {other:.2f} s ({other / own:.1f}x); {' and '.join(scores)}",
+        )
 
 
 def _formulas() -> Iterator[Line]:
@@ -98,17 +122,29 @@ def _formulas() -> Iterator[Line]:
         return extend.tanh(a)
 
     for name in "relu", "tanh":
-        rounds = [[min(row["train_seconds"] for row in fit(activation=each, threads=1).metrics) for each in (name, f"own_{name}")] for _ in range(5)]
+        rounds = [
+            [
+                min(row["train_seconds"] for row in fit(activation=each, threads=1).metrics)
+                for each in (name, f"own_{name}")
+            ]
+            for _ in range(5)
+        ]
         built_in, own = np.min(rounds, axis=0)
         yield f"An epoch with a user's own {name}, against the built-in one", f"{own / built_in - 1:+.1%}"
 
 
 def _long_runs(mnist: str) -> Iterator[Line]:
     epochs = [row["train_seconds"] for row in fit(mnist, layers=[128, 64], epochs=60).metrics]
-    yield "Best of the first ten and last ten of 60 Adam epochs, 784-128-64-10", f"{min(epochs[:10]):.3f} s and {min(epochs[-10:]):.3f} s"
+    yield (
+        "Best of the first ten and last ten of 60 Adam epochs, 784-128-64-10",
+        f"{min(epochs[:10]):.3f} s and {min(epochs[-10:]):.3f} s",
+    )
     for ranks in 1, 2, 4, 8:
         summary, _ = jobs.train({"layers": "8x512", "epochs": 1, "validation": 0.95}, ranks)
-        yield f"Weights, B and optimizer state on the fullest of {ranks} ranks, 196-8×512-10", f"{max(rank['parameter_bytes'] for rank in summary['rank_seconds']) / 2**20:.1f} MiB"
+        yield (
+            f"Weights, B and optimizer state on the fullest of {ranks} ranks, 196-8×512-10",
+            f"{max(rank['parameter_bytes'] for rank in summary['rank_seconds']) / 2**20:.1f} MiB",
+        )
 
 
 def _tables(folder: Path) -> Iterator[Line]:
@@ -118,9 +154,18 @@ def _tables(folder: Path) -> Iterator[Line]:
         for seed in range(3):
             data = load(resolve({"data": folder / name, "seed": seed, **flags}))
             assert data.train.inputs is not None and data.train.targets is not None
-            x, y, held = data.train.inputs * data.encoding.scale + data.encoding.offset, data.train.targets[:, 0], data.held_out
-            peer = (MLPClassifier if data.encoding.targets.labels else MLPRegressor)(max_iter=500, random_state=seed).fit(x[~held], y[~held])
+            x, y, held = (
+                data.train.inputs * data.encoding.scale + data.encoding.offset,
+                data.train.targets[:, 0],
+                data.held_out,
+            )
+            peer = (MLPClassifier if data.encoding.targets.labels else MLPRegressor)(
+                max_iter=500, random_state=seed
+            ).fit(x[~held], y[~held])
             summary = fit(folder / name, seed=seed, **flags).summary
             scores.append([summary.get("val_r2") or summary["val_accuracy"], peer.score(x[held], y[held])])
         measure = "accuracy" if data.encoding.targets.labels else "R²"
-        yield f"{name}: held-out {measure}, ours and scikit-learn's MLP (mean of 3 splits)", " and ".join(f"{score:.3f}" for score in np.mean(scores, axis=0))
+        yield (
+            f"{name}: held-out {measure}, ours and scikit-learn's MLP (mean of 3 splits)",
+            " and ".join(f"{score:.3f}" for score in np.mean(scores, axis=0)),
+        )

@@ -61,7 +61,9 @@ def simulate_curves(
 
 def as_table(result: Mapping[str, Any]) -> str:
     counts = [ranks for ranks, _ in result["paper_model"]]
-    curves: dict[tuple[str, str], list[str]] = {("any", "the paper's model"): [f"{bound:.1f}" for _, bound in result["paper_model"]]}
+    curves: dict[tuple[str, str], list[str]] = {
+        ("any", "the paper's model"): [f"{bound:.1f}" for _, bound in result["paper_model"]]
+    }
     for row in result["rows"]:
         curves.setdefault((row["machine"], row["curve"]), []).append(f"{row['speedup']:.1f}")
     title = f"Simulated speed-up of {result['network']}, batch {result['batch']}, over one thread, by ranks."

@@ -17,8 +17,10 @@ from dfa.runs.folder import DIAGNOSTICS, RunFolder
 PARTS = ("architectures", "explosion", "delay")
 EXPLOSIVE = {"layers": "400,20,400,20,400", "feedback": "independent", "optimizer": "sgd"}
 REMEDIES: dict[str, dict[str, Any]] = {
-    "SGD at 0.05 throughout, B ~ N(0, 1/width)": EXPLOSIVE | {"initialiser": "he", "lr": 0.05, "lr_schedule": "constant"},
-    "the same, with an aligned B": EXPLOSIVE | {"initialiser": "he", "lr": 0.05, "lr_schedule": "constant", "feedback": "aligned"},
+    "SGD at 0.05 throughout, B ~ N(0, 1/width)": EXPLOSIVE
+    | {"initialiser": "he", "lr": 0.05, "lr_schedule": "constant"},
+    "the same, with an aligned B": EXPLOSIVE
+    | {"initialiser": "he", "lr": 0.05, "lr_schedule": "constant", "feedback": "aligned"},
     "SGD, independent B, default rates and weights": EXPLOSIVE,
     "all defaults": {"layers": EXPLOSIVE["layers"]},
 }
@@ -37,8 +39,19 @@ def _accuracy(*data: str, **flags: Any) -> float:
 def architectures(count: int = 50) -> list[dict[str, Any]]:
     """2 to 30 hidden layers, each with a width of its own from 16 to 1,024, uniform on a log scale."""
     random, rows = np.random.default_rng(0), []
-    for layers in [[64] * 20, *(np.exp(random.uniform(math.log(16), math.log(1024), random.integers(2, 31))).round().astype(int).tolist() for _ in range(count))]:
-        rows.append({"layers": ",".join(map(str, layers)), **{rule: _accuracy(layers=layers, rule=rule) for rule in ("dfa", "backprop")}})
+    for layers in [
+        [64] * 20,
+        *(
+            np.exp(random.uniform(math.log(16), math.log(1024), random.integers(2, 31))).round().astype(int).tolist()
+            for _ in range(count)
+        ),
+    ]:
+        rows.append(
+            {
+                "layers": ",".join(map(str, layers)),
+                **{rule: _accuracy(layers=layers, rule=rule) for rule in ("dfa", "backprop")},
+            }
+        )
         print(rows[-1], flush=True)
     return rows
 
@@ -50,7 +63,10 @@ def explosion() -> dict[str, dict[str, Any]]:
             accuracy = _accuracy(**flags, diagnostics=True, out=out)
             rows = RunFolder(Path(out)).metrics(DIAGNOSTICS) if Path(out, DIAGNOSTICS).exists() else []
         epochs = sorted({row["epoch"] for row in rows})
-        runs[name] = {"accuracy": accuracy, "norms": [max(row["weight_norm"] for row in rows if row["epoch"] == epoch) for epoch in epochs]}
+        runs[name] = {
+            "accuracy": accuracy,
+            "norms": [max(row["weight_norm"] for row in rows if row["epoch"] == epoch) for epoch in epochs],
+        }
     return runs
 
 
@@ -59,7 +75,10 @@ def delays(mnist: str) -> list[dict[str, Any]]:
     cases = [("mnist14", "100,50,30", 32, 3), (mnist, "100,50,30", 32, 3), (mnist, "7x240", 64, 7)]
     return [
         {"data": "mnist14" if data == "mnist14" else "MNIST", "layers": layers, "batch": batch, "delay": delay}
-        | {key: [_accuracy(data, layers=layers, batch_size=batch, delay=lag, seed=seed) for seed in range(3)] for key, lag in {"without": 0, "with": delay}.items()}
+        | {
+            key: [_accuracy(data, layers=layers, batch_size=batch, delay=lag, seed=seed) for seed in range(3)]
+            for key, lag in {"without": 0, "with": delay}.items()
+        }
         for data, layers, batch, delay in cases
     ]
 
@@ -75,9 +94,28 @@ def as_table(result: Mapping[str, Any]) -> str:
             f"On 20×64, DFA reached {rows[0]['dfa']:.2f} and backprop {rows[0]['backprop']:.2f}. stability.json lists them all.",
         ]
     if runs := result.get("explosion"):
-        cells = [[name, f"{run['accuracy']:.2f}" if run["accuracy"] else "diverged", f"{max(run['norms']):,.0f}" if run["accuracy"] else ""] for name, run in runs.items()]
-        parts += [f"## The weight explosion, on layers of {EXPLOSIVE['layers']}", table(["Recipe", "Accuracy", "Largest weight norm"], cells)]
+        cells = [
+            [
+                name,
+                f"{run['accuracy']:.2f}" if run["accuracy"] else "diverged",
+                f"{max(run['norms']):,.0f}" if run["accuracy"] else "",
+            ]
+            for name, run in runs.items()
+        ]
+        parts += [
+            f"## The weight explosion, on layers of {EXPLOSIVE['layers']}",
+            table(["Recipe", "Accuracy", "Largest weight norm"], cells),
+        ]
     if rows := result.get("delay"):
-        cells = [[*(str(row[key]) for key in ("data", "layers", "batch", "delay")), *(f"{mean(row[key]):.2f}" for key in ("without", "with"))] for row in rows]
-        parts += ["## The cost of a delay: means of three seeds", table(["Data", "Layers", "Batch", "Delay", "Without", "With"], cells, 2)]
+        cells = [
+            [
+                *(str(row[key]) for key in ("data", "layers", "batch", "delay")),
+                *(f"{mean(row[key]):.2f}" for key in ("without", "with")),
+            ]
+            for row in rows
+        ]
+        parts += [
+            "## The cost of a delay: means of three seeds",
+            table(["Data", "Layers", "Batch", "Delay", "Without", "With"], cells, 2),
+        ]
     return "\n\n".join(parts)

@@ -119,4 +119,8 @@ def loosely(text: str) -> str:
 def slips(values: list[str], counts: list[int]) -> dict[str, str]:
     """Rare spellings of a common word, such as "Male" among many "male", each with the common one."""
     usual = {loosely(value): (count, value) for count, value in sorted(zip(counts, values, strict=True))}
-    return {value: usual[loosely(value)][1] for count, value in zip(counts, values, strict=True) if 2 * count <= usual[loosely(value)][0]}
+    return {
+        value: usual[loosely(value)][1]
+        for count, value in zip(counts, values, strict=True)
+        if 2 * count <= usual[loosely(value)][0]
+    }

@@ -172,7 +172,9 @@ def _columns(names: list[str], cells: dict[str, Any], path: Path, notes: list[st
             column = np.ma.filled(column, np.nan)
         else:
             values, where = distinct(np.ma.filled(column, ""))
-            values, which = distinct(np.array(["" if (text := tidy(value)) in MISSING else text for value in values], object))
+            values, which = distinct(
+                np.array(["" if (text := tidy(value)) in MISSING else text for value in values], object)
+            )
             mended = slips(values, np.bincount(which[where]).tolist()) if len(values) <= 1000 else {}
             notes += [f"read {slip!r} as {word!r} in {name!r}" for slip, word in mended.items()]
             column = np.array([mended.get(value, value) for value in values], object)[which[where]]
@@ -181,6 +183,8 @@ def _columns(names: list[str], cells: dict[str, Any], path: Path, notes: list[st
         columns[name] = column
     # A sheet's empty margins come out as columns with no name and no cells.
     blank = [
-        name for name in columns if re.fullmatch(r"(column)?\d+", name) and not Table("", columns, True).filled(name).any()
+        name
+        for name in columns
+        if re.fullmatch(r"(column)?\d+", name) and not Table("", columns, True).filled(name).any()
     ]
     return {name: column for name, column in columns.items() if name not in blank} or columns

@@ -18,7 +18,9 @@ def drawing_kind(encoding: Encoding) -> str:
         return "gesture"
     if encoding.targets.labels and _digit_side(encoding):
         return "digit"
-    raise DfaError(f"the page needs a classifier of --strokes or of small square grey images, and this model takes {encoding.shape}")
+    raise DfaError(
+        f"the page needs a classifier of --strokes or of small square grey images, and this model takes {encoding.shape}"
+    )
 
 
 def model_input(encoding: Encoding, strokes: Sequence[Array]) -> Array:

@@ -13,7 +13,11 @@ from dfa.model import Model
 
 LARGEST_REQUEST = 1 << 19
 _PAGE = Path(__file__).parent / "page"
-_FILES = {"/": ("index.html", "text/html"), "/page.js": ("page.js", "text/javascript"), "/page.css": ("page.css", "text/css")}
+_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/page.css": ("page.css", "text/css"),
+}
 
 
 class DemoServer(ThreadingHTTPServer):
@@ -39,7 +43,13 @@ class _Handler(BaseHTTPRequestHandler):
             return
         if self.path == "/model":
             model = self.server.model
-            self._send_json({"kind": self.server.kind, "labels": list(map(str, model.labels or ())), "network": str(model.description.network)})
+            self._send_json(
+                {
+                    "kind": self.server.kind,
+                    "labels": list(map(str, model.labels or ())),
+                    "network": str(model.description.network),
+                }
+            )
         elif self.path in _FILES:
             name, kind = _FILES[self.path]
             self._send(kind, (_PAGE / name).read_bytes())
@@ -66,7 +76,10 @@ class _Handler(BaseHTTPRequestHandler):
     def _foreign(self) -> bool:
         """Another site's page can reach a loopback port, under its own name or from its own origin."""
         host = self.headers.get("Host", "")
-        foreign = host.partition(":")[0] not in ("127.0.0.1", "localhost") or self.headers.get("Origin", f"http://{host}") != f"http://{host}"
+        foreign = (
+            host.partition(":")[0] not in ("127.0.0.1", "localhost")
+            or self.headers.get("Origin", f"http://{host}") != f"http://{host}"
+        )
         if foreign:
             self.send_error(HTTPStatus.FORBIDDEN)
         return foreign

@@ -106,9 +106,7 @@ class Lowering:
         yield self._step(own.bias, piece, rows, buffers.ones().cut(range(len(delta.rows))), delta)
         yield self._step(own.weight, piece, rows, self._input(piece, rows), delta)
 
-    def _step(
-        self, trained: Trained, piece: Slice, rows: range, inputs: View, delta: View
-    ) -> Matmul:
+    def _step(self, trained: Trained, piece: Slice, rows: range, inputs: View, delta: View) -> Matmul:
         """Micro-batches add inputsᵀ delta to a sum, and the last of them steps the optimizer."""
         buffers, learning = self._buffers, self._learning
         so_far = buffers.gradient(trained.values) if rows.start else None

@@ -159,7 +159,9 @@ def _gestures(result: Result, path: Path) -> list[Path]:
     for panel, optimizer in zip(grid, dict.fromkeys(run["optimizer"] for run in result["runs"]), strict=True):
         for index, run in enumerate(run for run in result["runs"] if run["optimizer"] == optimizer):
             epochs = 5 * np.arange(1, len(run["validation"]) + 1)
-            panel.plot(epochs, run["validation"], color=colour(index), label=f"{run['features']} (test {run['test']:.1f}%)")
+            panel.plot(
+                epochs, run["validation"], color=colour(index), label=f"{run['features']} (test {run['test']:.1f}%)"
+            )
         panel.set(title=optimizer, xlabel="epoch (full batch)")
         panel.legend(loc="lower right")
     grid[0].set_ylabel("validation accuracy (%)")

@@ -34,7 +34,12 @@ def groups(folders: Sequence[RunFolder]) -> dict[str, list[RunFolder]]:
     configs = [read_toml(folder.path / CONFIG) for folder in folders]
     for config, folder in zip(configs, folders, strict=True):
         config["ranks"] = folder.summary()["ranks"] if (folder.path / SUMMARY).exists() else None
-    names = dict.fromkeys(name for config in configs for name in config if name not in ("seed", "rule", "trace", "diagnostics", "checkpoint_seconds"))
+    names = dict.fromkeys(
+        name
+        for config in configs
+        for name in config
+        if name not in ("seed", "rule", "trace", "diagnostics", "checkpoint_seconds")
+    )
     varying = [name for name in names if len({as_text(config.get(name)) for config in configs}) > 1]
     grouped: dict[str, list[RunFolder]] = {}
     for config, folder in zip(configs, folders, strict=True):
@@ -86,7 +91,12 @@ def _diagnostics(rows: list[Row], name: str, path: Path) -> Path:
         for layer in layers:
             points = [(row["epoch"], row[key]) for row in rows if row["layer"] == layer]
             named = layer in layers[:: 1 + len(layers) // 10]
-            panel.plot(*zip(*points, strict=True), ".-", color=colormaps["viridis"](layer / len(layers)), label=f"layer {layer}" * named)
+            panel.plot(
+                *zip(*points, strict=True),
+                ".-",
+                color=colormaps["viridis"](layer / len(layers)),
+                label=f"layer {layer}" * named,
+            )
         panel.set(xlabel="epoch", ylabel=label, ylim=(0, None))
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center")

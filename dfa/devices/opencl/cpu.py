@@ -78,7 +78,8 @@ class CpuDevice(OpenclDevice):
         def program(first_tick: int, end_tick: int, first_step: int, end_step: int) -> None:
             if not self._arguments_set:
                 self._set_arguments()
-            set_launch(kernel,
+            set_launch(
+                kernel,
                 pack_launch(first, end, batch, *self._pass, first_tick, end_tick, first_step, end_step),
             )
             size = min(lanes, self._team.size)
