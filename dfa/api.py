@@ -21,6 +21,7 @@ from dfa.data.preparation import load as load_data
 from dfa.data.preparation import prepare
 from dfa.data.samples import Array, Splits
 from dfa.model import Data, Model, array_samples
+from dfa.network import Slice
 from dfa.parallel.world import World, join_world
 from dfa.runs.folder import METRICS, Row
 from dfa.training.console import Console
@@ -113,21 +114,20 @@ def _watch(callback: Callback, run: Run, row: Row) -> bool:
         found = [list(worker.collect(name, pieces)) for pieces in layers] if name in worker.tensor_names else []
         return [np.concatenate(parts) for parts in found if parts]
 
-    def delta(piece: Any) -> Array | None:
-        view = (
-            sweep.buffers.of_samples(sweep.buffers.delta(piece), range(rows + 1))
-            if piece in worker.parameters
-            else None
-        )
-        return worker.world.move(
-            view and worker.device.read(view, last % view.tensor.slots), worker.placement.owner[piece], 0
-        )
+    def deltas(pieces: list[Slice]) -> list[Array]:
+        parts = []
+        for piece in pieces:
+            view = (
+                sweep.buffers.of_samples(sweep.buffers.delta(piece), range(rows + 1))
+                if piece in worker.parameters
+                else None
+            )
+            own = None if view is None else worker.device.read(view, last % view.tensor.slots)
+            parts.append(worker.world.move(own, worker.placement.owner[piece], 0))
+        return [np.hstack([part for part in parts if part is not None])] if worker.world.rank == 0 else []
 
     trained = layers[-1:] if sweep.schedule.route == "none" else layers
-    tensors, deltas = (
-        [whole(name) for name in ("weight", "bias", "feedback")],
-        [list(map(delta, pieces)) for pieces in trained],
+    epoch = Epoch(
+        dict(row), whole("weight"), whole("bias"), whole("feedback"), [d for each in trained for d in deltas(each)]
     )
-    return worker.world.from_root(
-        lambda: bool(callback(Epoch(dict(row), *tensors, [np.hstack(parts) for parts in deltas])))
-    )  # type: ignore[arg-type, call-arg]
+    return worker.world.from_root(lambda: bool(callback(epoch)))

@@ -67,7 +67,10 @@ def is_layer(word: str) -> bool:
 def build_network(
     shape: Sequence[int], words: Sequence[int | str], outputs: int, activations: Sequence[str]
 ) -> Network:
-    """`activations` has one name for all hidden layers, or one for each. Pooling belongs to the convolution before it."""
+    """`activations` has one name for all hidden layers, or one for each.
+
+    Pooling belongs to the convolution before it.
+    """
     layers: list[Layer] = []
     for word in map(str, words):
         below = layers[-1].shape if layers else tuple(shape)

@@ -127,7 +127,7 @@ def _finite(sample: Array) -> Array:
     return sample
 
 
-def array_samples(origin: str, inputs: ArrayLike, targets: ArrayLike | None) -> Samples:
+def array_samples(origin: str, inputs: Data, targets: ArrayLike | None) -> Samples:
     try:
         array = inputs if isinstance(inputs, np.memmap) else np.asarray(inputs)
         array = array.astype(float) if array.dtype == object else array

@@ -17,7 +17,8 @@ def plot(sources: list[Path], out: Path) -> list[Path]:
     from dfa.plots.runs import plot_runs
     from dfa.runs.folder import METRICS, RunFolder
 
-    runs, results = [], []
+    runs: list[RunFolder] = []
+    results: list[Path] = []
     for source in sources:
         found = [RunFolder(path.parent) for path in [*source.glob(METRICS), *sorted(source.glob(f"*/{METRICS}"))]]
         files = [source] if source.is_file() else [] if found else sorted(source.glob("*.json"))

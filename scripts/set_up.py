@@ -71,7 +71,8 @@ def provide_opencl() -> None:
     shutil.rmtree(POCL, ignore_errors=True)
     if not (apt_install("pocl-opencl-icd") and opencl_works()):
         sys.exit(
-            "error: could not install PoCL from conda-forge or with apt. Install it with your package manager, then run this again"
+            "error: could not install PoCL from conda-forge or with apt. Install it with your package manager, "
+            "then run this again"
         )
 
 

@@ -93,9 +93,21 @@ def test_backprop_matches_finite_differences(device):
     np.savez("data.npz", x_train=x, y_train=labels)
     save_file(model, "init.safetensors")
     folder = train_here(
-        data="data.npz", init="init.safetensors", layers=sizes[1:-1], activation=activations, batch_size="full", rule="backprop",
-        optimizer="sgd", lr=1, lr_schedule="constant", epochs=1, validation=0, scale="none", precision="float64", **DEVICES[device],
-    )  # fmt: skip
+        data="data.npz",
+        init="init.safetensors",
+        layers=sizes[1:-1],
+        activation=activations,
+        batch_size="full",
+        rule="backprop",
+        optimizer="sgd",
+        lr=1,
+        lr_schedule="constant",
+        epochs=1,
+        validation=0,
+        scale="none",
+        precision="float64",
+        **DEVICES[device],
+    )
     for name, stepped in tensors(folder).items():
         for index in np.ndindex(stepped.shape):
             nudge = np.zeros(stepped.shape)

@@ -55,7 +55,10 @@ def test_a_callback_sees_each_epoch_and_can_stop():
 
 
 def test_the_api_under_mpiexec():
-    script = "import dfa, os; dfa.fit(epochs=2, callback=lambda e: print(e.deltas[0].shape)).save(f'{os.getpid()}.safetensors')"
+    script = (
+        "import dfa, os; dfa.fit(epochs=2, callback=lambda e: "
+        "print(e.deltas[0].shape)).save(f'{os.getpid()}.safetensors')"
+    )
     done = python("-c", script, ranks=6)
     assert (done.returncode, done.stdout) == (0, "(32, 100)\n" * 2)
     expected, saved = dfa.fit(epochs=2).tensors, list(Path().glob("*.safetensors"))

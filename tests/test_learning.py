@@ -219,7 +219,7 @@ def test_dropout_drops_its_share_and_scales_the_rest():
     model = dfa.fit(x, np.arange(300) % 3, dropout=0.3, callback=seen.append, **flags)
     kept = [epoch.deltas[0] != 0 for epoch in seen]
     assert [np.mean(kept[0]), np.mean(kept[0] & kept[1])] == pytest.approx([0.7, 0.49], abs=0.01)
-    assert 0.55 < kept[0].mean(axis=0).min() and kept[0].mean(axis=1).max() < 0.85
+    assert kept[0].mean(axis=0).min() > 0.55 and kept[0].mean(axis=1).max() < 0.85
     np.testing.assert_allclose(
         seen[0].deltas[0], kept[0] / 0.7 * (seen[0].deltas[1] @ seen[0].feedback[0].T), atol=1e-7
     )

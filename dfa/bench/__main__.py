@@ -163,7 +163,8 @@ def accuracy(arguments: list[str]) -> None:
     )
     given = vars(parser.parse_args(arguments))
     path = jobs.result_path(given["out"], given["name"])
-    result = {"rows": {}, "notes": []} | _saved(path) | ({"notes": given["note"]} if given["note"] else {})
+    result = _saved(path) or {"rows": {}, "notes": []}
+    result["notes"] = given["note"] or result["notes"]
     for preset in _take(given, "parts", one_of(accuracy.ROWS)):
         result["rows"][preset] = accuracy.measure_row(preset, given)
         jobs.save_result(path, "accuracy", result)

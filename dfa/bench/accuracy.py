@@ -80,10 +80,12 @@ def as_table(result: Mapping[str, Any]) -> str:
     return "\n\n".join(
         [
             "# Test accuracy",
-            f"Percent, with seconds of training on {jobs.hardware()}. A range is that of three seeds, after their mean.",
+            f"Percent, with seconds of training on {jobs.hardware()}. A range is that of three seeds, "
+            "after their mean.",
             table(["Preset", "Network, augmentation", "Epochs", "Published", "Target", *VARIANTS], rows, 9),
             "The published figures use their authors' own recipes. Nøkland's 7×240 and 100×240 are quoted second-hand. "
-            "Each recipe was tuned for DFA with an aligned B, and the other columns reuse it. Learned B is `--rule dkp`.",
+            "Each recipe was tuned for DFA with an aligned B, and the other columns reuse it. "
+            "Learned B is `--rule dkp`.",
             *result["notes"],
         ]
     )

@@ -103,7 +103,9 @@ def _estimators(train: Samples, test: Samples) -> Iterator[Line]:
         theirs = MLPClassifier((100,), batch_size=batch, max_iter=5, alpha=0, random_state=0)
         for threads in sorted({1, len(machine.usable_cores())}):
             with threadpool_limits(threads):
-                times.append([_seconds(partial(estimator.fit, x, train.targets)) for estimator in (ours, theirs)])
+                times.append(
+                    [_seconds(partial(estimator.fit, x, np.asarray(train.targets))) for estimator in (ours, theirs)]
+                )
         own, other = np.min(times, axis=0)
         scores = [f"{estimator.score(x_test, test.targets):.2%}" for estimator in (ours, theirs)]
         yield (

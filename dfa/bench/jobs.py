@@ -36,7 +36,10 @@ def as_flags(settings: Mapping[str, Any]) -> list[str]:
 def train(
     settings: Mapping[str, Any], ranks: int = 1, launcher: str | None = None
 ) -> tuple[dict[str, Any], list[dict[str, float]]]:
-    """A run's summary and metrics. Its folder is temporary, and under the current one so that a cluster's hosts see it."""
+    """A run's summary and metrics.
+
+    Its folder is temporary, and under the current one so that a cluster's hosts see it.
+    """
     with tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as out:
         python_module("dfa.train", as_flags({**settings, "out": out}), ranks, launcher)
         folder = RunFolder(Path(out))

@@ -15,7 +15,8 @@ Row = Mapping[str, Any]
 def tables(result: Row) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in result["versions"].items())
     parts = [
-        f"# Against other libraries\n\n{jobs.hardware()}. {versions}.\nWritten by `python -m dfa.bench peers`; the method is in docs/performance.md."
+        f"# Against other libraries\n\n{jobs.hardware()}. {versions}.\nWritten by `python -m dfa.bench peers`; "
+        "the method is in docs/performance.md."
     ]
     if rows := result.get("standard"):
         parts += ["## DFA: µs a step", _steps(rows, "dfa"), "## Backprop: µs a step", _steps(rows, "backprop")]

@@ -82,10 +82,12 @@ class Forecaster:
     def _task_seconds(self, schedule: Schedule, rank: int) -> dict[Task, float]:
         """Ranks whose tasks have the same shapes are timed once."""
         tasks, layers = schedule.tasks[rank], self.network.layers
-        shapes = schedule.rule, *(
-            (task.kind, len(schedule.rows(task.micros)), task.micros.start > 0, task.piece and (task.piece.width, layers[task.piece.layer].inputs, not task.piece.layer))
-            for task in tasks
-        )  # fmt: skip
+
+        def shape(task: Task) -> object:
+            piece = task.piece and (task.piece.width, layers[task.piece.layer], task.piece.layer == 0)
+            return task.kind, len(schedule.rows(task.micros)), task.micros.start > 0, piece
+
+        shapes = schedule.rule, *map(shape, tasks)
         if shapes not in self._timed:
             self._timed[shapes] = [*time_tasks(self._device, schedule, rank, budget=0.05).values()] if tasks else []
         return dict(zip(tasks, self._timed[shapes], strict=True))

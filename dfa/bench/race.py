@@ -112,7 +112,9 @@ class Race:
 
 
 def _contenders(times: dict[Entry, list[float]]) -> list[Entry]:
-    """Drops the settings that are far behind their own library's best, and libraries four times slower than another peer."""
+    """Drops the settings that are far behind their own library's best, and libraries four times slower than
+    another peer.
+    """
     best = _by_name(times, min)
     fastest = min(peers_of(best).values())
     return [

@@ -68,7 +68,8 @@ def as_table(result: Mapping[str, Any]) -> str:
         curves.setdefault((row["machine"], row["curve"]), []).append(f"{row['speedup']:.1f}")
     title = f"Simulated speed-up of {result['network']}, batch {result['batch']}, over one thread, by ranks."
     advice = "\n".join(f"- {line}" for line in _recommendations(result))
-    return f"{title}\n\n{table(['Machine', 'Schedule', *map(str, counts)], [[*key, *cells] for key, cells in curves.items()], 2)}\n\n{advice}"
+    grid = table(["Machine", "Schedule", *map(str, counts)], [[*key, *cells] for key, cells in curves.items()], 2)
+    return f"{title}\n\n{grid}\n\n{advice}"
 
 
 def _recommendations(result: Mapping[str, Any]) -> Iterator[str]:
@@ -82,4 +83,7 @@ def _recommendations(result: Mapping[str, Any]) -> Iterator[str]:
                 row["micro_batches"] > 1
             ) + f" --delay {row['delay']}" * (row["delay"] > 0)
             flags += " --placement balanced" * (row["placement"] == "balanced")
-            yield f"{machine}, {goal}: mpiexec -n {row['ranks']} python -m dfa.train{flags}  ({row['speedup']:.1f}x, simulated)"
+            yield (
+                f"{machine}, {goal}: mpiexec -n {row['ranks']} python -m dfa.train{flags}  "
+                f"({row['speedup']:.1f}x, simulated)"
+            )

@@ -89,9 +89,11 @@ def as_table(result: Mapping[str, Any]) -> str:
         gaps = [row["backprop"] - row["dfa"] for row in rows[1:]]
         parts += [
             f"## {len(gaps)} random architectures on mnist14",
-            f"DFA diverged on {sum(not row['dfa'] for row in rows[1:])}, and its worst was {min(row['dfa'] for row in rows[1:]):.2f}. "
+            f"DFA diverged on {sum(not row['dfa'] for row in rows[1:])}, "
+            f"and its worst was {min(row['dfa'] for row in rows[1:]):.2f}. "
             f"Backprop led by a median of {median(gaps):.2f} points, and by {max(gaps):.2f} at most. "
-            f"On 20×64, DFA reached {rows[0]['dfa']:.2f} and backprop {rows[0]['backprop']:.2f}. stability.json lists them all.",
+            f"On 20×64, DFA reached {rows[0]['dfa']:.2f} and backprop {rows[0]['backprop']:.2f}. "
+            "stability.json lists them all.",
         ]
     if runs := result.get("explosion"):
         cells = [

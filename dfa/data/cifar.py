@@ -18,7 +18,8 @@ def cifar_folder(folder: Path) -> Path | None:
             return candidate
         if (candidate / "data_batch_1").is_file():
             raise DfaError(
-                f"{candidate} holds pickles, which can run code and are never loaded. Use CIFAR-10's binary version, or --data cifar10"
+                f"{candidate} holds pickles, which can run code and are never loaded. "
+                "Use CIFAR-10's binary version, or --data cifar10"
             )
     return None
 

@@ -63,7 +63,8 @@ def targets_of(table: Table, names: Sequence[str], task: str | None) -> tuple[Ar
         whole = numbers is not None and (numbers == numbers.round()).all()
         if whole and len(set(table.text(names[0]))) > FEW and names[0].casefold() not in ("label", "labels", "class"):
             raise DfaError(
-                f"{table.origin}: column {names[0]!r} holds many different whole numbers. Say --task classify or --task regress"
+                f"{table.origin}: column {names[0]!r} holds many different whole numbers. "
+                "Say --task classify or --task regress"
             )
         task = "classify" if numbers is None or whole else "regress"
     if task == "classify":
@@ -122,7 +123,8 @@ def column_inputs(table: Table, columns: Sequence[Column]) -> Array:
             numbers = table.numbers(name)
             if np.isinf(numbers).any():
                 raise DfaError(
-                    f"{table.origin}: column {name!r} has an infinite number in data row {np.isinf(numbers).argmax() + 1}"
+                    f"{table.origin}: column {name!r} has an infinite number in data row "
+                    f"{np.isinf(numbers).argmax() + 1}"
                 )
             inputs[start] = np.where(np.isnan(numbers), column.fill, numbers)
         else:

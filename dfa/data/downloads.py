@@ -70,7 +70,8 @@ def fetched(name: str) -> Path:
                 problems.append(f"{mirror}: {error}")
         if not path.exists():
             raise DfaError(
-                f"could not download {file} ({'; '.join(problems)}). Put {', '.join(download.md5)} in {folder}, or give --data their folder"
+                f"could not download {file} ({'; '.join(problems)}). Put {', '.join(download.md5)} in {folder}, "
+                "or give --data their folder"
             )
         if file.endswith(".tar.gz"):
             _unpack_batches(path)

@@ -1,4 +1,7 @@
-"""Turns what a reader gives into the numbers that a network sees. Fitted on the training split, and saved in the model."""
+"""Turns what a reader gives into the numbers that a network sees.
+
+Fitted on the training split, and saved in the model.
+"""
 
 from __future__ import annotations
 

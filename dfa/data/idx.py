@@ -53,7 +53,7 @@ def read_idx(path: Path) -> Array:
             size = math.prod(max(1, length) for length in shape) * dtype.itemsize
             machine.require_memory(size, f"{path}, whose header gives the shape {shape},")
             array = np.empty(shape, dtype)
-            raw = memoryview(array.reshape(-1).view(np.uint8))
+            raw = array.reshape(-1).view(np.uint8).data
             for start in range(0, len(raw), _READ_BYTES):
                 part = raw[start : start + _READ_BYTES]
                 if file.readinto(part) < len(part):

@@ -19,13 +19,16 @@ _KEPT_SIDE, _REDUCED_SIDE = 128, 32
 
 
 def read_image_folder(folder: Path, shape: Sequence[int] | None) -> Splits:
-    """`shape` is (height, width), perhaps with channels. Without it, small images of one size keep it, and others become 32×32."""
+    """`shape` is (height, width), perhaps with channels.
+
+    Without it, small images of one size keep it, and others become 32×32.
+    """
     children = {child.name.lower(): child for child in folder.iterdir() if child.is_dir()}
     if "train" not in children:
         return Splits(_read(folder, shape), None)
     train = _read(children["train"], shape)
     test = next((children[name] for name in ("test", "val", "valid", "validation") if name in children), None)
-    return Splits(train, test and _read(test, train.inputs.shape[1:]))
+    return Splits(train, _read(test, train.inputs.shape[1:]) if test else None)
 
 
 def _read(folder: Path, shape: Sequence[int] | None) -> Samples:

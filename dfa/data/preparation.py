@@ -96,7 +96,8 @@ def _split(train: Samples, task: str, settings: Settings, labels: Array | None) 
     found, classes = np.unique(class_labels(train), return_inverse=True)
     if labels is None and len(found) > max(50, len(train) // 2):
         raise DfaError(
-            f"{train.origin}: {len(found):,} classes among {len(train):,} samples are too many to learn. Check --target, or say --task regress"
+            f"{train.origin}: {len(found):,} classes among {len(train):,} samples are too many to learn. "
+            "Check --target, or say --task regress"
         )
     return Targets.of_classes(train.origin, found if labels is None else labels, settings.coding), stratified(
         classes, settings.validation, settings.seed

@@ -59,7 +59,13 @@ def _read_file(path: Path) -> Splits:
 
         return Splits(read_table(path), None)
     if name.endswith((".pkl", ".pickle", ".pt", ".pth")) or name.startswith("data_batch"):
-        advice = "Pickles can run code and are never loaded: use .npz or .npy files, or the folder of CIFAR-10's binary version"
+        advice = (
+            "Pickles can run code and are never loaded: use .npz or .npy files, "
+            "or the folder of CIFAR-10's binary version"
+        )
     else:
-        advice = "Use a table (.csv, .tsv, .parquet), .npz, .npy, or a folder of images, IDX files or CIFAR-10 batches. Unpack archives, and save spreadsheets as CSV"
+        advice = (
+            "Use a table (.csv, .tsv, .parquet), .npz, .npy, or a folder of images, "
+            "IDX files or CIFAR-10 batches. Unpack archives, and save spreadsheets as CSV"
+        )
     raise DfaError(f"{path} is not a kind of file that can be read. {advice}")

@@ -29,7 +29,10 @@ def _key(name: str) -> str:
 class Table:
     origin: str
     columns: dict[str, Array]
-    """Floats with NaN for a missing cell, or strings with an empty one. Without a header, the names are 1, 2, 3 and so on."""
+    """Floats with NaN for a missing cell, or strings with an empty one.
+
+    Without a header, the names are 1, 2, 3 and so on.
+    """
     has_header: bool
     commas_separate: bool = False
     notes: list[str] = field(default_factory=list)
@@ -87,7 +90,10 @@ class Table:
         spelt = {value: value.replace("−", "-").replace(",", "." if commas else ",") for value in present}
         for value in present:
             if not _PLAIN.fullmatch(spelt[value]) or (commas and "." in value):
-                fix = "Write plain numbers, with one kind of decimal mark and no units or thousands separators; leave missing cells empty"
+                fix = (
+                    "Write plain numbers, with one kind of decimal mark and no units or thousands separators; "
+                    "leave missing cells empty"
+                )
                 raise DfaError(f"{self._place(name, cells, value)}, which is not a plain number like the rest. {fix}")
         with_comma = [value for value in present if "," in value]
         if (
@@ -96,7 +102,8 @@ class Table:
             and (self.commas_separate or len(with_comma) < len(present))
         ):
             raise DfaError(
-                f"{self._place(name, cells, with_comma[0])}: its comma could mark decimals or thousands. Save the numbers with a decimal point and no separators"
+                f"{self._place(name, cells, with_comma[0])}: its comma could mark decimals or thousands. "
+                "Save the numbers with a decimal point and no separators"
             )
         return np.array([float(spelt[value]) if value else np.nan for value in values])[where]
 

@@ -93,7 +93,10 @@ def _delimited(database: duckdb.DuckDBPyConnection, source: str, path: Path, hea
     common = {"path": source, "missing": list(MISSING)}
 
     def sniff(decimal: str) -> dict[str, Any]:
-        options = "nullstr=$missing, sample_size=$rows, decimal_separator=$decimal, auto_type_candidates=['DOUBLE', 'VARCHAR'], comment=''"
+        options = (
+            "nullstr=$missing, sample_size=$rows, decimal_separator=$decimal, auto_type_candidates=['DOUBLE', "
+            "'VARCHAR'], comment=''"
+        )
         found = database.execute(
             f"FROM sniff_csv($path, {options}{f', skip={title}' * bool(title)})",
             common | {"rows": max(50, _SNIFFED_CELLS // widest), "decimal": decimal},
@@ -115,7 +118,10 @@ def _delimited(database: duckdb.DuckDBPyConnection, source: str, path: Path, hea
 
     def read(types: list[str]) -> dict[str, Array]:
         columns = "{" + ", ".join(f"c{index}: '{kind}'" for index, kind in enumerate(types)) + "}"
-        options = f"auto_detect=false, columns={columns}, delim=$delimiter, quote='\"', escape=$escape, header=$header, skip=$skip, nullstr=$missing"
+        options = (
+            f"auto_detect=false, columns={columns}, delim=$delimiter, quote='\"', escape=$escape, header=$header, "
+            "skip=$skip, nullstr=$missing"
+        )
         given = {
             "delimiter": delimiter,
             "escape": "\\" if dialect["Escape"] == "\\" else '"',
@@ -136,7 +142,10 @@ def _delimited(database: duckdb.DuckDBPyConnection, source: str, path: Path, hea
 
 
 def _title_lines(head: list[str], widest: int) -> int:
-    """Leading lines with at most one cell filled. A spreadsheet pads them to the table's width, which hides them from DuckDB."""
+    """Leading lines with at most one cell filled.
+
+    A spreadsheet pads them to the table's width, which hides them from DuckDB.
+    """
     filled = [sum(bool(cell.strip('" ')) for cell in re.split(r"[,;\t|]", line)) for line in head[:30]]
     return next((number for number, count in enumerate(filled) if count > 1), 0) if widest > 2 else 0
 

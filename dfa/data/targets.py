@@ -29,7 +29,8 @@ class Targets:
     def of_classes(origin: str, found: Array, coding: str) -> Targets:
         if not 2 <= len(found) <= (MOST_CLASSES if coding == "one-hot" else 2000):
             raise DfaError(
-                f"{origin}: the targets have {len(found):,} class(es). Classifying needs at least 2, and not one for each sample"
+                f"{origin}: the targets have {len(found):,} class(es). Classifying needs at least 2, "
+                "and not one for each sample"
             )
         labels = found.tolist()
         if found.dtype.kind == "U" and all(_INTEGER.fullmatch(label) for label in labels):

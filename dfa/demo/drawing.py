@@ -19,7 +19,8 @@ def drawing_kind(encoding: Encoding) -> str:
     if encoding.targets.labels and _digit_side(encoding):
         return "digit"
     raise DfaError(
-        f"the page needs a classifier of --strokes or of small square grey images, and this model takes {encoding.shape}"
+        "the page needs a classifier of --strokes or of small square grey images, "
+        f"and this model takes {encoding.shape}"
     )
 
 

@@ -19,7 +19,10 @@ WORK_A_GPU_LAUNCH = 20_000_000
 def open_device(
     world: World, settings: Settings, formulas: Formulas, work: float, say: Callable[[str], None]
 ) -> Device:
-    """`work` is the multiply-adds in an average layer's step. One rank on each host compiles first, for the others' cache."""
+    """`work` is the multiply-adds in an average layer's step.
+
+    One rank on each host compiles first, for the others' cache.
+    """
     threads = settings.threads or max(1, min(world.own_cores, int(work // WORK_A_THREAD)))
     turn = world.neighbours.index(world.rank)
 

@@ -96,7 +96,7 @@ class NumpyDevice(Device):
                     array[:] = values
 
     def _samples(self, batch: int, op: ops.RowOp, step: int) -> Array:
-        return self._order.take(step * batch - self._first + np.asarray(op.samples), mode="clip")
+        return np.asarray(self._order.take(step * batch - self._first + np.asarray(op.samples), mode="clip"))
 
     def _scaled(self, batch: int, op: ops.Gather | ops.GatherImages, step: int) -> Array:
         assert self._inputs is not None

@@ -122,7 +122,10 @@ class Frame(NamedTuple):
 
 @dataclass(frozen=True)
 class Gather(RowOp):
-    """out = samples * scaling[0] + scaling[1], in the columns that `scaling` has. Rows past the last sample repeat it."""
+    """out = samples * scaling[0] + scaling[1], in the columns that `scaling` has.
+
+    Rows past the last sample repeat it.
+    """
 
     out: View
     scaling: View
@@ -131,7 +134,10 @@ class Gather(RowOp):
 
 @dataclass(frozen=True)
 class GatherImages(RowOp):
-    """Like Gather, into a frame. Each row of `moves` is (down, across, mirrored); what moves in from outside is zero."""
+    """Like Gather, into a frame.
+
+    Each row of `moves` is (down, across, mirrored); what moves in from outside is zero.
+    """
 
     out: View
     scaling: View
@@ -171,7 +177,9 @@ class Combine(RowOp):
 
 @dataclass(frozen=True)
 class Dropout(RowOp):
-    """Zeroes a share of `out` and its slopes, and scales up the rest, by a hash of the step's key, the sample and the unit."""
+    """Zeroes a share of `out` and its slopes, and scales up the rest, by a hash of the step's key, the sample
+    and the unit.
+    """
 
     out: View
     slope: View

@@ -59,7 +59,10 @@ def time_layers(device: Device, network: Network, batch: int, rule: str) -> Cost
 
 
 def time_tasks(device: Device, schedule: Schedule, rank: int = 0, budget: float = 0.02) -> dict[Task, float]:
-    """The best seconds for each task of one rank, with no messages. Tasks take turns, so each finds the caches as it does in training."""
+    """The best seconds for each task of one rank, with no messages.
+
+    Tasks take turns, so each finds the caches as it does in training.
+    """
     network, samples = schedule.network, schedule.batch * _MOST_REPEATS
     job = Job(schedule, samples, Learning([0.0] * len(network.layers)))
     (sweep,) = Worker(World(rank), device, [job], np.ones((2, network.inputs))).sweeps

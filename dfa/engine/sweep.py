@@ -83,7 +83,9 @@ class Sweep:
         return self.results(steps) if self._rank == self.schedule.placement.helper else None
 
     def replayer(self, like: Array) -> Callable[[Array], Array]:
-        """For one rank and a batch of one: a function from a sample to its outputs, with everything bound beforehand."""
+        """For one rank and a batch of one: a function from a sample to its outputs, with everything bound
+        beforehand.
+        """
         device, order = self._device, np.zeros(1, np.int32)
         held = np.frombuffer(mmap.mmap(-1, like.nbytes), like.dtype).reshape(1, -1)  # aligned, for any runtime to share
         program, view = self.runner.program(self.schedule.tasks[0]), self.buffers.predictions()
@@ -115,7 +117,9 @@ class Sweep:
             self._fill(self.buffers.moves(), moves)
 
     def results(self, steps: range) -> Array:
-        """On the helper, a row for each sample of these steps: its loss and best output, then all its outputs, where kept."""
+        """On the helper, a row for each sample of these steps: its loss and best output, then all its
+        outputs, where kept.
+        """
         views = [getattr(self.buffers, name)() for name in ("scores", "predictions") if self.buffers.has(name)]
         rows = np.hstack([self._device.read_steps(view, steps) for view in views])
         return rows[: len(self._order) - steps.start * self.schedule.batch]

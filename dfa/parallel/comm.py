@@ -121,11 +121,8 @@ class MpiWorld(World):
         if not shares:
             return own
         self._groups.append(comm)
-        return (
-            self._window(comm, size, None if own is None else own.reshape(-1).view(np.uint8))
-            .view(layout[1])
-            .reshape(layout[0])
-        )
+        window = self._window(comm, size, None if own is None else own.reshape(-1).view(np.uint8))
+        return np.ndarray(layout[0], layout[1], window)
 
     def shared_zeros(self, size: int) -> Array | None:
         if len(self.neighbours) < self.size or not self._comm.bcast(size < _shared_room()):
@@ -138,9 +135,9 @@ class MpiWorld(World):
         window = MPI.Win.Allocate_shared(size + mmap.PAGESIZE if comm.rank == 0 else 0, 1, comm=comm)
         self._windows.append(window)
         memory: Any = window.Shared_query(0)[0]
-        shared = np.frombuffer(memory, np.uint8, size, -memory.address % mmap.PAGESIZE)
+        shared: Array = np.frombuffer(memory, np.uint8, size, -memory.address % mmap.PAGESIZE)
         window.Fence()
-        if comm.rank == 0:
+        if comm.rank == 0 and fill is not None:
             shared[:] = fill
         window.Fence()
         return shared
@@ -174,8 +171,10 @@ class MpiWorld(World):
     def release(self) -> None:
         while self._requests:
             self._requests.pop().Free()
-        for held in *self._windows, *self._groups, *self._trees.values():
-            held.Free()
+        for window in self._windows:
+            window.Free()
+        for comm in *self._groups, *self._trees.values():
+            comm.Free()
         self._windows, self._groups, self._trees = [], [], {}
 
     def abort(self) -> NoReturn:

@@ -75,7 +75,10 @@ def _speedup(result: Result, path: Path) -> list[Path]:
 
 def _simulated(result: Result, path: Path) -> list[Path]:
     machines = list(dict.fromkeys(row["machine"] for row in result["rows"]))
-    title = f"SIMULATED speed-up of {result['network']}, batch {result['batch']}\nfrom task times measured on {result['hardware']}"
+    title = (
+        f"SIMULATED speed-up of {result['network']}, batch {result['batch']}\n"
+        f"from task times measured on {result['hardware']}"
+    )
     figure, axes = panels(title, 1, len(machines), size=(3.6, 4), sharey=True)
     for panel, machine in zip(axes, machines, strict=True):
         rows = [row for row in result["rows"] if row["machine"] == machine]
@@ -146,7 +149,7 @@ def _stability(result: Result, path: Path) -> list[Path]:
     rows = result.get("architectures", [])[1:]
     figure, (axes,) = panels(f"{len(rows)} random architectures on mnist14, with default settings", size=(7, 3.4))
     depths = [row["layers"].count(",") + 1 for row in rows]
-    axes.vlines(depths, *([row[rule] for row in rows] for rule in ("dfa", "backprop")), color="0.8", zorder=1)
+    axes.vlines(depths, [row["dfa"] for row in rows], [row["backprop"] for row in rows], color="0.8", zorder=1)
     for index, rule in enumerate(["dfa", "backprop"]):
         axes.scatter(depths, [row[rule] for row in rows], s=16, color=colour(index), label=rule)
     axes.set(xlabel="hidden layers (widths 16 to 1,024)", ylabel="test accuracy (%)")

@@ -117,7 +117,10 @@ def _rank_panel(title: str, labels: Sequence[str], activities: Sequence[str]) ->
 
 def _time_by_rank(summary: dict[str, Any], path: Path) -> Path:
     ranks, parts = summary["rank_seconds"], ["forward", "update", "communication", "waiting"]
-    title = f"Time by rank: {summary['rule']}, {summary['network']}, {len(ranks)} ranks on {summary['cores'] * summary['hosts']} cores"
+    title = (
+        f"Time by rank: {summary['rule']}, {summary['network']}, "
+        f"{len(ranks)} ranks on {summary['cores'] * summary['hosts']} cores"
+    )
     figure, axes = _rank_panel(title, [f"rank {rank['rank']}: {rank['owns']}" for rank in ranks], parts)
     left = np.zeros(len(ranks))
     for part in parts:

@@ -10,7 +10,14 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555", "#8C564B"]
 """Mostly Okabe and Ito's, which colour-blind readers can tell apart."""
-ACTIVITIES = {"forward": "#0072B2", "score": "#009E73", "backward": "#CC79A7", "update": "#D55E00", "communication": "#E69F00", "waiting": "#DDDDDD"}  # fmt: skip
+ACTIVITIES = {
+    "forward": "#0072B2",
+    "score": "#009E73",
+    "backward": "#CC79A7",
+    "update": "#D55E00",
+    "communication": "#E69F00",
+    "waiting": "#DDDDDD",
+}
 
 matplotlib.rcParams.update(
     {

@@ -120,4 +120,4 @@ def _layer(fields: dict[str, Any]) -> Layer:
     window = fields["window"] and Window(
         **{name: (int(down), int(across)) for name, (down, across) in fields["window"].items()}
     )
-    return Layer(**fields | {"window": window})
+    return Layer(fields["inputs"], fields["width"], fields["activation"], window)

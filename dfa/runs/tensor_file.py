@@ -5,6 +5,7 @@ import math
 import struct
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -43,9 +44,10 @@ class TensorFile:
         self.path = path
         path.open("rb").close()  # the system's message for a missing file is clearer than the library's
         try:
-            self._file = safe_open(path, "numpy")
+            file = safe_open(path, "numpy")
         except SafetensorError as error:
             raise DfaError(f"{path} is damaged, or not a safetensors file: {error}") from None
+        self._file = cast(Any, file)  # its methods have no annotations
         self.metadata: dict[str, str] = self._file.metadata() or {}
         self.shapes = {name: tuple(self._file.get_slice(name).get_shape()) for name in self._file.keys()}  # noqa: SIM118
 

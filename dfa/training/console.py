@@ -48,7 +48,8 @@ class Console:
         pipeline = f", {len(schedule.micro_rows)} micro-batches" * (settings.micro_batches > 1)
         pipeline += f", delay {settings.delay}" * (settings.delay > 0)
         self.say(
-            f"rule     {rule}, {settings.optimizer} at {rate} ({settings.lr_schedule}), batch {schedule.batch}{pipeline}"
+            f"rule     {rule}, {settings.optimizer} at {rate} ({settings.lr_schedule}), "
+            f"batch {schedule.batch}{pipeline}"
         )
         for device in dict.fromkeys(
             world.gather_all(f"{worker.device.name}, {_count(worker.device.threads, 'thread')} a rank")
@@ -60,7 +61,8 @@ class Console:
             self.say(f"link     {'an MPI shared-memory window' if worker.uses_mail else 'MPI messages'}")
         if world.crowded:
             self.say(
-                f"note     {len(world.neighbours)} ranks share {_count(world.node_cores, 'core')}. They take turns, so expect "
+                f"note     {len(world.neighbours)} ranks share {_count(world.node_cores, 'core')}. "
+                "They take turns, so expect "
                 "this to be slower than one process. The result is the same."
             )
 

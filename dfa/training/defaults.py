@@ -70,7 +70,7 @@ def _rates(settings: Settings, network: Network) -> tuple[float, ...]:
     factors = [min(1, (256 / network.layers[0].inputs) ** 0.5)]
     for index, layer in enumerate(network.layers[1:], 1):
         # Middle layers all answer the same error, unaware of each other. Stale errors make them overshoot further.
-        crowd = (1 if network.last <= SHALLOW else network.last / 2) * (1 + lag(settings.delay, index, network.last))
+        crowd = max(1, network.last / SHALLOW) ** 2 * (1 + lag(settings.delay, index, network.last))
         factors.append(min(1, 128 / layer.inputs) / (crowd if layer.activation else 1))
     rates = tuple(float(f"{rate * factor:.3g}") for factor in factors)
     return rates[:1] if len(set(rates)) == 1 else rates

@@ -177,9 +177,9 @@ class Loop:
         progress.diagnostics += layers
         progress.epoch_steps, progress.epoch_seconds, progress.epoch_loss, progress.epoch_hits = 0, 0.0, 0.0, 0.0
         self._console.epoch(row, self.epochs)
-        self._world.attempt(
-            lambda: (self._folder.add_rows(METRICS, [row]), self._folder.add_rows(DIAGNOSTICS, layers)), [0]
-        )
+        if self._world.rank == 0:
+            self._folder.add_rows(METRICS, [row])
+            self._folder.add_rows(DIAGNOSTICS, layers)
         if len(held_out) and (not progress.best_epoch or _merit(row) > _merit(progress.rows[progress.best_epoch - 1])):
             progress.best_epoch = epoch
             save_model(run.worker, run.description, self._folder.path / BEST)

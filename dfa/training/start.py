@@ -38,7 +38,8 @@ def restore(worker: Worker, names: list[str], checkpoint: Checkpoint | None, fin
         assert checkpoint
         if checkpoint.progress.fingerprint != fingerprint:
             raise DfaError(
-                "the data is not the same as when the run began, so it cannot continue. Start a new run from it with --init"
+                "the data is not the same as when the run began, so it cannot continue. "
+                "Start a new run from it with --init"
             )
         checkpoint.require(worker.network, names)
 

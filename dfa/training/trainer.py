@@ -77,7 +77,8 @@ def _resumed_settings(folder: RunFolder, changes: Mapping[str, Any]) -> Settings
     for name, value in changes.items():
         if name not in CHANGEABLE and value != (saved := getattr(settings, name)):
             raise DfaError(
-                f"a resumed run keeps its {flag(name)}, which is {as_text(saved)}. To change it, start a new run with --init {folder.path}"
+                f"a resumed run keeps its {flag(name)}, which is {as_text(saved)}. To change it, "
+                f"start a new run with --init {folder.path}"
             )
     return replace(settings, **changes)
 

@@ -70,7 +70,7 @@ class Torch(Contestant):
             kept.append((x, a, winners, x := pooled.relu_()))
         hs, deltas = self._deltas(x.permute(0, 2, 3, 1).flatten(1), y)
         weights, biases = [delta.T @ h for delta, h in zip(deltas, hs, strict=True)], [delta.sum(0) for delta in deltas]
-        signal = None if self._feedback else deltas[0] @ self._weights[self._dense]
+        signal: Tensor = None if self._feedback else deltas[0] @ self._weights[self._dense]
         for index, (below, a, winners, h) in reversed(list(enumerate(kept))):
             signal = F.linear(deltas[-1], self._feedback[index]) if self._feedback else signal
             signal = signal.view(len(h), *h.shape[2:], -1).permute(0, 3, 1, 2) if signal.ndim == 2 else signal

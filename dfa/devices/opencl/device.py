@@ -18,7 +18,7 @@ _KEPT_ARRAYS = 4  # the inputs and targets of the training and test sets
 
 def set_launch(kernel: cl.Kernel, packed: bytes) -> None:
     """`set_arg` finds the type by trial and error, which takes several times as long as a launch on PoCL."""
-    kernel._set_arg_buf(6, packed)
+    kernel._set_arg_buf(6, packed)  # type: ignore[attr-defined]
 
 
 class OpenclDevice(Device):

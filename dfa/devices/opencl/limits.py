@@ -15,7 +15,10 @@ class CoreLimits:
         device = min(find_devices(), key=lambda device: (is_gpu(device), not is_inline(device)))
         self._width = vector_bytes(device) // 4
         self._chains = _CHAINS * (2 if self._width == 4 else 1)  # some NEON cores have four pipes
-        defines = f"#define DOUBLE 0\n#define WIDTH {self._width}\n#define CHAINS {self._chains}\n#define NATIVE {is_pocl(device):d}\n"
+        defines = (
+            f"#define DOUBLE 0\n#define WIDTH {self._width}\n#define CHAINS {self._chains}\n"
+            f"#define NATIVE {is_pocl(device):d}\n"
+        )
         self._queue = cl.CommandQueue(cl.Context([device]))
         text = "".join((KERNELS / name).read_text(encoding="utf-8") for name in ("common.cl", "limits.cl"))
         program = build(self._queue.context, defines + text)
@@ -34,7 +37,8 @@ class CoreLimits:
     def _best(self, name: str, numbers: int, *arguments: np.generic) -> float:
         data = cl.Buffer(self._queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.full(numbers, 0.5, np.float32))
         kernel, times = self._kernels[name], []
-        for index, argument in enumerate([data, *arguments]):
+        kernel.set_arg(0, data)
+        for index, argument in enumerate(arguments, 1):
             kernel.set_arg(index, argument)
         for _ in range(5):
             began = perf_counter()

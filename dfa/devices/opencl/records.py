@@ -41,8 +41,8 @@ class Picture(NamedTuple):
 
     @staticmethod
     def of(grid: Pair, cell: Pair, frame: Frame, overhang: bool = False) -> Picture:
-        cells = [size // step for size, step in zip(grid, cell, strict=True)]
-        places = map(ceil_div, grid, cell) if overhang else cells
+        cells = grid[0] // cell[0], grid[1] // cell[1]
+        places = (ceil_div(grid[0], cell[0]), ceil_div(grid[1], cell[1])) if overhang else cells
         return Picture(*grid, *cell, *cells, *places, *frame.size, *frame.corner, *frame.step)
 
 
@@ -76,7 +76,10 @@ class Record(NamedTuple):
     activation: int = 0
     a_rows: int = 0
     a_depths: int = 0
-    """Where the offsets of `a`'s rows and columns start in the tables. They make any layout, transposed too, one case."""
+    """Where the offsets of `a`'s rows and columns start in the tables.
+
+    They make any layout, transposed too, one case.
+    """
     a_transposed: int = 0
     b_transposed: int = 0
     state_spacing: int = 0

@@ -69,7 +69,8 @@ def build(context: cl.Context, source: str) -> cl.Program:
         warnings.simplefilter("ignore", cl.CompilerWarning)
         try:
             # Denormals would slow Adam down several times as its moments decay.
-            return cl.Program(context, source).build(["-cl-denorms-are-zero", "-w"], cache_dir=False)
+            program: cl.Program = cl.Program(context, source).build(["-cl-denorms-are-zero", "-w"])
         except cl.Error as error:
             causes = [line.strip() for line in str(error).splitlines() if "error" in line.lower()]
-            raise DfaError(f"{describe(context.devices[0])} cannot compile: {(causes or [error])[0]}") from error
+            raise DfaError(f"{describe(context.devices[0])} cannot compile: {(causes or [str(error)])[0]}") from error
+    return program
