@@ -17,19 +17,21 @@ from dfa.command import ending_together
 from dfa.config.settings import Settings
 from dfa.config.sources import chosen, resolve
 from dfa.data.dataset import Dataset
+from dfa.data.encoding import Encoding
 from dfa.data.preparation import load as load_data
 from dfa.data.preparation import prepare
 from dfa.data.samples import Array, Splits
+from dfa.data.sources import ARRAYS
+from dfa.errors import DfaError
 from dfa.model import Data, Model, array_samples
 from dfa.network import Slice
 from dfa.parallel.world import World, join_world
 from dfa.runs.folder import METRICS, Row
 from dfa.training.console import Console
 from dfa.training.run import Run
+from dfa.training.start import starting_settings
 from dfa.training.trainer import Hooks, Outcome, train
 from dfa.training.trainer import resume as resume_run
-
-ARRAYS = "(arrays)"
 
 
 @dataclass(frozen=True)
@@ -64,13 +66,22 @@ def fit(
     """
     world, from_file = join_world(), isinstance(data, str | Path)
 
-    def from_arrays(full: Settings) -> Dataset:
+    def from_arrays(full: Settings, inherited: Encoding | None) -> Dataset:
         return prepare(
-            Splits(array_samples("the data", data, targets), test and array_samples("the test data", *test)), full
+            Splits(array_samples("the data", data, targets), test and array_samples("the test data", *test)),
+            full,
+            inherited,
         )
 
+    def check() -> bool:
+        if from_file and (targets is not None or test is not None):
+            raise DfaError("a file brings its own targets: name them with target=, and a test file with test_data=")
+        if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
+            raise DfaError("test= takes a pair of arrays, (inputs, targets). For a file, use test_data=")
+        return from_file
+
     with ending_together(world), ExitStack() as stack:
-        from_file = world.from_root(lambda: from_file)
+        from_file = world.from_root(check)
         given = settings | {"data": ARRAYS if not from_file else None if data == "mnist14" else data}
         lasting = bool(resume or settings.get("out"))
         hooks = Hooks(load_data if from_file else from_arrays, callback and partial(_watch, callback), lasting)
@@ -81,7 +92,7 @@ def fit(
             if not lasting:
                 scratch = world.from_root(lambda: stack.enter_context(tempfile.TemporaryDirectory()))
                 given |= {"out": scratch, "checkpoint_seconds": 1e12}
-            outcome = train(world, world.from_root(lambda: resolve(given)), console, hooks)
+            outcome = train(world, world.from_root(lambda: starting_settings(given)), console, hooks)
         model = _shared_model(world, outcome)
     if outcome.signal and not lasting:
         raise KeyboardInterrupt

@@ -68,7 +68,9 @@ class Predictor:
             sizes = [self._pass] if large else _SMALL_BATCHES
             jobs = [Job.forward(network, self._placement, samples, scored=False) for samples in sizes]
             device = open_device(self._world, self._settings, self._description.formulas(), work, self._say)
-            worker = Worker(self._world, device, jobs, self._description.encoding.scaling, self._settings.transport)
+            worker = Worker(
+                self._world, device, jobs, self._description.encoding.device_scaling, self._settings.transport
+            )
             for name in worker.tensor_names:
                 worker.scatter(name, self._model)
             self._workers[large] = worker

@@ -71,6 +71,8 @@ def build_network(
 
     Pooling belongs to the convolution before it.
     """
+    if len(shape) == 3 and shape[0] in (1, 3) and shape[1] == shape[2] > 4 and str(words[:1]).count("conv"):
+        raise DfaError(f"the images have shape {list(shape)}, and a convolution needs their channels last")
     layers: list[Layer] = []
     for word in map(str, words):
         below = layers[-1].shape if layers else tuple(shape)
@@ -89,3 +91,15 @@ def build_network(
         except ValueError as error:
             raise DfaError(f"--layers: {word} {error}") from None
     return Network((*layers, Layer(math.prod(layers[-1].shape if layers else shape), outputs, None)))
+
+
+def words_of(network: Network) -> tuple[int | str, ...]:
+    """The --layers of a network whose kernels are square."""
+    words: list[int | str] = []
+    for layer in network.layers[:-1]:
+        window = layer.window
+        words.append(
+            f"conv{layer.width}x{window.kernel[0]}s{window.stride[0]}p{window.padding[0]}" if window else layer.width
+        )
+        words += [f"pool{window.pool[0]}"] if window and window.pool != (1, 1) else []
+    return tuple(words)

@@ -110,7 +110,8 @@ class Model:
 
     @cached_property
     def _single_shapes(self) -> set[tuple[int, ...]]:
-        return {(1, *self.description.encoding.shape), (1, self.description.encoding.features)}
+        encoding = self.description.encoding
+        return {(1, *encoding.shape), (1, encoding.features)} if encoding.shift is None else set()
 
     @cached_property
     def _predictor(self) -> Predictor:

@@ -15,13 +15,19 @@ if TYPE_CHECKING:
 def plot(sources: list[Path], out: Path) -> list[Path]:
     from dfa.plots.results import plot_result
     from dfa.plots.runs import plot_runs
-    from dfa.runs.folder import METRICS, RunFolder
+    from dfa.runs.folder import CONFIG, METRICS, RunFolder
 
     runs: list[RunFolder] = []
     results: list[Path] = []
     for source in sources:
         found = [RunFolder(path.parent) for path in [*source.glob(METRICS), *sorted(source.glob(f"*/{METRICS}"))]]
-        files = [source] if source.is_file() else [] if found else sorted(source.glob("*.json"))
+        files = (
+            [source]
+            if source.is_file()
+            else []
+            if found or (source / CONFIG).exists()
+            else sorted(source.glob("*.json"))
+        )
         if not found and not files:
             raise DfaError(f"{source} holds neither a run with a finished epoch nor a benchmark result")
         runs, results = runs + found, results + files

@@ -23,7 +23,7 @@ def main(world: World) -> None:
     parser.add_argument("--out", metavar="FILE.csv", help="one row an input, in order")
     parser.add_argument("--probabilities", action="store_true", help="add a column to --out for each class")
     parser.add_argument("--confusion", metavar="FILE.csv", help="write the confusion matrix")
-    add_flags(parser, DEVICE_SETTINGS)
+    add_flags(parser, ["header", *DEVICE_SETTINGS])
     predict_file(world, parser.parse_args())
 
 

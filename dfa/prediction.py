@@ -13,11 +13,12 @@ from dfa.config.sources import resolve
 from dfa.data.dataset import Arrays
 from dfa.data.samples import Array, Samples
 from dfa.data.sources import read_source
+from dfa.data.table import Table
 from dfa.errors import DfaError
 from dfa.inference import Predictor
 from dfa.parallel.world import World
 from dfa.runs.description import Description
-from dfa.runs.folder import write_text
+from dfa.runs.folder import CONFIG, DIAGNOSTICS, METRICS, SUMMARY, write_text
 from dfa.runs.model_file import ModelFile
 from dfa.training.console import Console
 
@@ -29,7 +30,7 @@ def predict_file(world: World, request: Namespace) -> None:
     model = world.attempt(lambda: ModelFile(request.model), [0])
     description = world.from_root(lambda: model.description())
     settings = world.from_root(lambda: resolve({name: getattr(request, name) for name in DEVICE_SETTINGS}))
-    samples = world.attempt(lambda: _samples(request, description), [0])
+    samples = world.attempt(lambda: _samples(request, description, console), [0])
     arrays = world.attempt(lambda: Arrays.encode(samples, description.encoding, description.precision), [0])
     rows = world.from_root(lambda: arrays.rows)
     predictor = Predictor(world, model, description, settings, console.say)
@@ -43,17 +44,21 @@ def predict_file(world: World, request: Namespace) -> None:
     )
 
 
-def _samples(request: Namespace, description: Description) -> Samples:
-    for out in filter(None, [request.out, request.confusion]):
-        if Path(out).resolve() == Path(request.data).resolve() or out.endswith(".safetensors"):
-            raise DfaError(f"writing {out} would overwrite the data or a model")
+def _samples(request: Namespace, description: Description, console: Console) -> Samples:
+    outs = [Path(out).resolve() for out in (request.out, request.confusion) if out]
+    for out in outs:
+        of_a_run = out.name in (CONFIG, METRICS, SUMMARY, DIAGNOSTICS) and out.with_name(CONFIG).exists()
+        if of_a_run or out == Path(request.data).resolve() or out.suffix == ".safetensors" or outs.count(out) > 1:
+            raise DfaError(f"writing {out} would overwrite the data, a run's own file or the other output")
     if (request.probabilities or request.confusion) and description.encoding.targets.labels is None:
         raise DfaError("--probabilities and --confusion are for classifiers, and this model predicts quantities")
-    splits = read_source(request.data, description.encoding.image_shape)
+    splits = read_source(request.data, description.encoding.image_shape, request.header)
     read = getattr(splits, request.split or ("train" if splits.test is None else "test"))
     if read is None:
         raise DfaError(f"{request.data} has no {request.split} split")
     samples = description.encoding.samples(read)
+    for note in read.notes if isinstance(read, Table) else []:
+        console.say(f"note: {note}")
     if request.confusion and samples.targets is None:
         raise DfaError(f"--confusion needs a label for each sample of {request.data}")
     return samples

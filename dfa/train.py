@@ -11,10 +11,11 @@ if TYPE_CHECKING:
 
 
 def main(world: World) -> None:
-    from dfa.config.sources import add_flags, chosen, resolve
+    from dfa.config.sources import add_flags, chosen
     from dfa.extend import load_plugin
     from dfa.training.console import Console
     from dfa.training.run import print_plan
+    from dfa.training.start import starting_settings
     from dfa.training.trainer import resume, train
 
     parser = Parser("train", __doc__)
@@ -29,12 +30,12 @@ def main(world: World) -> None:
     if plugin:
         world.attempt(lambda: load_plugin(plugin))
     if plan is not None:
-        print_plan(world, world.from_root(lambda: resolve(given)), plan, console)
+        print_plan(world, world.from_root(lambda: starting_settings(given)), plan, console)
         return
     if folder:
         outcome = resume(world, folder, world.from_root(lambda: chosen(given)), console)
     else:
-        outcome = train(world, world.from_root(lambda: resolve(given)), console)
+        outcome = train(world, world.from_root(lambda: starting_settings(given)), console)
     if outcome.signal:
         raise SystemExit(128 + outcome.signal)
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
-from dfa.config.sources import resolve
 from dfa.parallel.launcher import launch
 from dfa.parallel.world import World
 from dfa.training.console import Console
+from dfa.training.start import starting_settings
 from dfa.training.trainer import train
 
 ROOT = Path(__file__).parents[1]
@@ -58,7 +58,7 @@ def refuse(module, *words, **options):
 def train_here(**given):
     """Trains in this process, and returns the run folder."""
     out = given.pop("out", None) or tempfile.mkdtemp(dir=".")
-    train(World(), resolve({"device": "opencl:cpu", **given, "out": out}), Console(False))
+    train(World(), starting_settings({"device": "opencl:cpu", **given, "out": out}), Console(False))
     return Path(out).absolute()
 
 

@@ -377,3 +377,62 @@ def test_any_stroke_has_bounded_features_even_with_one_point_or_repeated_times(p
     values = Sampler(features, 5, spacing, 4)(np.array(points, float))
     assert len(values) == {"sincos": 8, "coordinates": 10, "grid": 5}[features]
     assert (np.abs(values) <= 1 + 1e-12).all()
+
+
+def test_another_file_may_spell_values_differently():
+    rows = [[["2.0", "4.0", "more"][i % 3], ["True", "False"][i % 2], ["1.1", "1.10", "2"][i % 3]] for i in range(60)]
+    encoding = loaded(table(rows, ["doors", "new", "label"]), task="classify").encoding
+    assert encoding.targets.labels == ["1.1", "1.10", "2"]
+    Path("new.csv").write_text("doors,new\n4,1\n,\n7,0\n")
+    read = read_source("new.csv").train
+    assert encoding.samples(read).inputs.tolist() == [[0, 1, 0, 0, 1], [0, 0, 0, 0, 0], [0, 0, 0, 1, 0]]
+    assert read.notes == ["1 cells of 'doors' were not seen in training, such as '7'"]
+
+
+@pytest.mark.parametrize(
+    ("text", "header", "rows"),
+    [
+        ("0,1,2\n" + "0.5,0.25,1\n" * 4, True, 4),
+        ("a,x,yes\na,y,no\nb,x,yes\n", False, 3),
+        ("size,shade,label\na,y,no\nb,x,yes\n", True, 2),
+        ("5.1,,,\n1,2,3,4\n1,2,3,4\n", False, 3),
+        ("5.1,-,1,1\n1,2,3,4\n1,2,3,4\n", False, 3),
+    ],
+)
+def test_no_row_is_lost_to_a_header_or_a_title(text, header, rows):
+    Path("t.csv").write_text(text)
+    read = read_source("t.csv").train
+    assert (read.has_header, len(read)) == (header, rows)
+
+
+def test_timestamps_and_dates_keep_their_detail():
+    x = np.random.default_rng(0).normal(size=(400, 1))
+    model = dfa.fit(1.7e9 + 20 * x, x[:, 0] > 0, epochs=20)
+    assert model.predict(np.array([[1.7e9 + 9]])).tolist() + model.predict([[1.7e9 - 9]]).tolist() == [True, False]
+    assert Table("t", {"d": np.array(["2000-01-03", "2000-01-01 12:00"], object)}, True).numbers("d").tolist() == [
+        2,
+        0.5,
+    ]
+
+
+def test_init_keeps_the_models_layers_columns_and_scaling():
+    Path("a.csv").write_text(table(), encoding="utf-8")
+    Path("b.csv").write_text(table([row[::-1] for row in ROWS[:20]], HEADER[::-1]), encoding="utf-8")
+    first = dfa.fit("a.csv", layers=[9], activation="sigmoid", epochs=3, out="first")
+    dfa.fit("b.csv", init="first", lr=0, epochs=1, out="second")
+    Path("first/model.safetensors").unlink()
+    np.testing.assert_array_equal(dfa.fit(resume="second", epochs=2).outputs("a.csv"), first.outputs("a.csv"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "cause"),
+    [
+        ((PIXELS, [None, "a"] * 20), {}, "targets are missing"),
+        ((PIXELS, DIGITS), {"test": "t.csv"}, "pair of arrays"),
+        (("mnist14", DIGITS), {}, "its own targets"),
+        ((np.zeros((40, 3, 8, 8)), DIGITS), {"layers": "conv4x3"}, "channels last"),
+    ],
+)
+def test_misused_arguments_are_refused(arguments, options, cause):
+    with pytest.raises(DfaError, match=cause):
+        dfa.fit(*arguments, **options)

@@ -22,11 +22,8 @@ def candidates(curve: str, ranks: int, layers: int, batch: int) -> Iterator[Plan
         elif schedule == "delay":
             yield from (Plan(ranks, rule, 1, delay, placement) for delay in sorted({(stages + 1) // 2, stages - 1}))
         else:
-            yield from (
-                Plan(ranks, rule, count, 0, placement)
-                for count in (2, 4, 8, 16)
-                if count <= min(batch, 4 * stages) and count * 4 >= min(stages, 16)
-            )
+            counts = (2, 4) if stages <= 3 else (4, 8) if stages <= 10 else (8, 16)
+            yield from (Plan(ranks, rule, min(count, batch), 0, placement) for count in counts)
 
 
 def simulate_curves(

@@ -41,6 +41,9 @@ class Settings:
     target: tuple[str, ...] | None = _setting(
         None, parse.list_of(str), "COLUMN[,COLUMN…]", "a table's targets, by name or number from 1"
     )
+    header: bool | None = _setting(
+        None, parse.boolean, "", "whether a table's first row names its columns (default: found out)"
+    )
     task: str | None = _choice(None, ("classify", "regress"), "by default, what the targets suggest")
     coding: str = _choice(
         "one-hot", ("one-hot", "equilateral"), "equilateral puts N classes at a simplex's corners, in N - 1 outputs"

@@ -11,14 +11,15 @@ import numpy as np
 
 from dfa import machine
 from dfa.data.samples import Array, listed
-from dfa.data.table import Table, distinct, loosely
+from dfa.data.table import Table, distinct, numbered
 from dfa.errors import DfaError
 
 LABEL_NAMES = ("label", "labels", "class", "target", "y")
 MOST_CATEGORIES = 256
 FEW = 20
 """Whole numbers with no more different values than this are taken for classes."""
-_ROW_NUMBER = re.compile(r"(?i:id|index|column0+|unnamed: 0|row|.*[ _]id)|.*[a-z]I[dD]")
+_LOCAL_DATE = re.compile(r"\d{1,4}([./-])\d{1,2}\1\d{2,4}\b")
+_ROW_NUMBER = re.compile(r"(?i:.*id|index|column0+|unnamed: 0|row.?(num.*|no|index)?|)")
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,9 @@ def targets_of(table: Table, names: Sequence[str], task: str | None) -> tuple[Ar
     if task == "classify":
         if len(names) > 1:
             raise DfaError("classifying takes one --target column")
+        cells = table.columns[names[0]]
+        if table.spelling and cells.dtype.kind == "f" and (cells % 1).any():  # 1.1 and 1.10 may be two classes
+            return table.spelling(names[0]).astype(str), task
         return table.text(names[0]).astype(str), task
     return np.column_stack([table.numbers(name) for name in names]), "regress"
 
@@ -81,7 +85,9 @@ def fit_columns(table: Table, targets: Sequence[str], rows: Array) -> tuple[list
         numbers = table.numbers_if_any(name)
         if numbers is None:
             counts = Counter(cell for cell in table.columns[name][rows] if cell)
-            if len(counts) > max(FEW, counts.total() // 2):
+            if counts and all(map(_LOCAL_DATE.match, counts)):
+                notes.append(f"left out {name!r}: its dates can be used only as YYYY-MM-DD")
+            elif len(counts) > max(FEW, counts.total() // 2):
                 notes.append(f"left out {name!r}, whose text is nearly all different")
             elif counts:
                 columns.append(
@@ -106,7 +112,7 @@ def under_names(table: Table, names: Sequence[str], targets: Sequence[str], had_
         return table
     for expected in names, [name for name in names if name not in targets]:
         if len(expected) == len(table.columns):
-            return replace(table, columns=dict(zip(expected, table.columns.values(), strict=True)))
+            return replace(table, spelling=None, columns=dict(zip(expected, table.columns.values(), strict=True)))
     raise DfaError(
         f"{table.origin} has {len(table.columns)} columns to match by position, and the model's table had {len(names)}"
     )
@@ -129,9 +135,11 @@ def column_inputs(table: Table, columns: Sequence[Column]) -> Array:
             inputs[start] = np.where(np.isnan(numbers), column.fill, numbers)
         else:
             values, where = distinct(table.text(name))
-            places = {category: place for place, category in enumerate(column.categories)}
-            loose = {loosely(category): place for category, place in places.items()}
-            found = np.array([places.get(value, loose.get(loosely(value), -1)) for value in values])[where]
+            found = numbered(column.categories, values)[where]
+            if (new := (found < 0) & table.filled(name)).any():
+                table.notes.append(
+                    f"{new.sum():,} cells of {name!r} were not seen in training, such as {table.text(name)[new][0]!r}"
+                )
             inputs[start + found[found >= 0], np.flatnonzero(found >= 0)] = 1
         start += column.width
     return inputs.T

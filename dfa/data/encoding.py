@@ -5,12 +5,15 @@ Fitted on the training split, and saved in the model.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from dfa import machine
 from dfa.data.columns import Column, column_inputs, targets_of, under_names
 from dfa.data.samples import Array, Samples
 from dfa.data.strokes import Sampler, stroke_samples
@@ -56,7 +59,8 @@ class Encoding:
         )
 
     def as_json(self) -> dict[str, Any]:
-        return {name: value if isinstance(value, list | None) else asdict(value) for name, value in vars(self).items()}
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: value if isinstance(value, list | None) else asdict(value) for name, value in values.items()}
 
     @property
     def features(self) -> int:
@@ -65,6 +69,19 @@ class Encoding:
     @property
     def scaling(self) -> Array:
         return np.array([self.scale, self.offset], float)
+
+    @cached_property
+    def shift(self) -> Array | None:
+        """Taken from columns that lie far from zero, such as timestamps, before float32 can round their detail away."""
+        scale, offset = self.scaling
+        far = (np.abs(offset) > 256) & (scale != 0)
+        return np.where(far, -offset / np.where(far, scale, 1), 0) if far.any() else None
+
+    @property
+    def device_scaling(self) -> Array:
+        """What is left to do to the result of `inputs`."""
+        scale, offset = self.scaling
+        return np.array([scale, offset if self.shift is None else offset + self.shift * scale])
 
     @property
     def image_shape(self) -> list[int] | None:
@@ -79,6 +96,8 @@ class Encoding:
         if not self.table:
             return Samples(read.origin, column_inputs(read, [Column(name) for name in read.columns]), None)
         table = under_names(read, self.table.names, self.table.targets, self.table.has_header)
+        if any(table.filled(found).any() for found in map(table.find, self.table.targets) if found):
+            table = table.rows(table.filled_rows())  # a blank row among labelled ones is no sample
         names = [found for name in self.table.targets if (found := table.find(name)) and table.filled(found).all()]
         task = "regress" if self.targets.labels is None else "classify"
         targets = targets_of(table, names, task)[0] if len(names) == len(self.table.targets) else None
@@ -90,9 +109,14 @@ class Encoding:
         ours, theirs = ([size for size in each if size > 1] for each in (self.shape, shape))
         if math.prod(shape) != self.features or (ours != theirs and min(len(ours), len(theirs)) > 1):
             raise DfaError(f"{samples.origin}: a sample has shape {list(shape)}, and the model takes {self.shape}")
-        if isinstance(samples.inputs, np.memmap) and samples.inputs.filename:
+        if isinstance(samples.inputs, np.memmap) and samples.inputs.filename and self.shift is None:
             return samples.inputs
         inputs = samples.inputs.reshape(len(samples), -1)
+        if self.shift is not None:
+            machine.require_memory(
+                12 * inputs.size, samples.origin, ". Centre its columns, and it can stay on the disk"
+            )
+            inputs = inputs - self.shift
         if inputs.dtype in (np.uint8, np.bool):
             return np.ascontiguousarray(inputs, np.uint8)
         with np.errstate(over="ignore"):

@@ -24,10 +24,13 @@ def read_image_folder(folder: Path, shape: Sequence[int] | None) -> Splits:
     Without it, small images of one size keep it, and others become 32×32.
     """
     children = {child.name.lower(): child for child in folder.iterdir() if child.is_dir()}
-    if "train" not in children:
+    training = children.get("train") or children.get("training")
+    if not training:
         return Splits(_read(folder, shape), None)
-    train = _read(children["train"], shape)
-    test = next((children[name] for name in ("test", "val", "valid", "validation") if name in children), None)
+    train = _read(training, shape)
+    test = next(
+        (children[name] for name in ("test", "testing", "val", "valid", "validation") if name in children), None
+    )
     return Splits(train, _read(test, train.inputs.shape[1:]) if test else None)
 
 
@@ -46,19 +49,19 @@ def _read(folder: Path, shape: Sequence[int] | None) -> Samples:
         raise DfaError(f"{folder / loose[0][0]} lies outside the class folders: move it into one, or away")
     paths = [folder.joinpath(*parts) for parts in names]
     if shape is None or len(shape) == 2:
-        looks = [_open(path, None).shape for path in paths[:: max(1, len(paths) // 100)]]
+        looks = [read_image(path, None).shape for path in paths[:: max(1, len(paths) // 100)]]
         ((height, width, *_), _), *others = Counter(look[:2] for look in looks).most_common()
         size = shape or ((_REDUCED_SIDE,) * 2 if others or max(height, width) > _KEPT_SIDE else (height, width))
         shape = (*size, max(look[2] for look in looks))
     machine.require_memory(len(paths) * int(np.prod(shape)), str(folder), ". Lower --image-size")
     images = np.empty((len(paths), *shape), np.uint8)
     for image, path in zip(images, paths, strict=True):
-        image[:] = _open(path, shape)
+        image[:] = read_image(path, shape)
     labels = None if loose else np.array([tidy(parts[0]) for parts in names])
     return Samples(str(folder), images, labels, ["/".join(parts) for parts in names])
 
 
-def _open(path: Path, shape: Sequence[int] | None) -> Array:
+def read_image(path: Path, shape: Sequence[int] | None) -> Array:
     """Upright, with anything transparent on white, as [height, width, channels]."""
     try:
         with (

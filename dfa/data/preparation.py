@@ -17,65 +17,94 @@ from dfa.data.targets import Targets, class_labels, quantities, task_for
 from dfa.errors import DfaError
 from dfa.initial import SPLIT, generator
 
+Prepared = tuple[Samples, Encoding, NDArray[np.bool]]
+"""The training samples, their encoding, and which of them are held out."""
 
-def load(settings: Settings) -> Dataset:
+
+def load(settings: Settings, inherited: Encoding | None = None) -> Dataset:
     side = settings.image_size
-    return prepare(read_source(settings.data, (side, side) if side else None), settings)
+    shape = inherited.image_shape if inherited else (side, side) if side else None
+    return prepare(read_source(settings.data, shape, settings.header), settings, inherited)
 
 
-def prepare(splits: Splits, settings: Settings, labels: Array | None = None) -> Dataset:
-    """`labels` lists the classes, if the training data may lack some."""
+def prepare(
+    splits: Splits, settings: Settings, inherited: Encoding | None = None, labels: Array | None = None
+) -> Dataset:
+    """`inherited` is the encoding of the model that training starts from.
+
+    `labels` lists classes that the data may lack.
+    """
     read, test = splits
     if read is None:
         raise DfaError(f"{settings.data} has test data but no training data")
-    if not isinstance(read, Table) and (settings.target or settings.strokes):
-        raise DfaError(f"--target and --strokes are for tables, and {read.origin} is not one")
-    sampler = (
-        Sampler(settings.strokes, settings.stroke_points, settings.stroke_spacing, settings.stroke_grid)
-        if settings.strokes
-        else None
+    notes = read.notes if isinstance(read, Table) else []
+    train, encoding, held_out = (
+        _inherit(read, inherited, settings, notes) if inherited else _fit(read, settings, labels, notes)
     )
-    task, layout, notes = settings.task, None, [*read.notes] if isinstance(read, Table) else []
-    if isinstance(read, Table) and not sampler:
-        names = target_columns(read, settings.target, task)
-        table = _with_targets(read, names, notes)
-        values, task = targets_of(table, names, task)
-        train = Samples(table.origin, np.ones(len(table), bool), values)  # the inputs have to wait for the split
-    else:
-        train = stroke_samples(read, sampler) if isinstance(read, Table) and sampler else read  # type: ignore[assignment]
-
-    targets, held_out = _split(train, task or task_for(train), settings, labels)
-    rows = np.flatnonzero(~held_out)
-    if isinstance(read, Table) and not sampler:
-        columns, left_out = fit_columns(table, names, rows)
-        layout = Layout(list(table.columns), table.has_header, names, columns)
-        train = replace(train, inputs=column_inputs(table, columns))
-        text = [f"{column.name} ({column.width} values)" for column in columns if column.categories]
-        numeric = [column.name for column in columns if not column.categories]
-        notes += [
-            f"{kind}: {listed(found)}"
-            for kind, found in {"target": names, "numbers": numeric, "text": text}.items()
-            if found
-        ] + left_out
-    encoding = Encoding(
-        list(train.inputs.shape[1:]), *fit_scaling(train, rows, settings.scale), targets, layout, sampler
-    )
-    notes += [f"classes: {listed(targets.labels)}"] if targets.labels else []
-
+    notes += [f"classes: {listed(encoding.targets.labels)}"] if encoding.targets.labels else []
     if settings.test_data:
-        other = read_source(settings.test_data, encoding.image_shape)
+        other = read_source(settings.test_data, encoding.image_shape, settings.header)
         test = other.train if other.test is None else other.test
-    tested = (
-        None
-        if test is None
-        else encoding.samples(_with_targets(test, layout.targets, []) if layout and isinstance(test, Table) else test)
-    )
+    tested = None if test is None else _labelled(test, encoding, [])
     if settings.test_data and (tested is None or tested.targets is None):
         raise DfaError(f"{settings.test_data} has no targets to score. To label it, use dfa.predict")
     encoded = (
         Arrays(0) if tested is None or tested.targets is None else Arrays.encode(tested, encoding, settings.precision)
     )
     return Dataset(encoding, Arrays.encode(train, encoding, settings.precision), encoded, held_out, notes)
+
+
+def _labelled(read: Samples | Table, encoding: Encoding, notes: list[str]) -> Samples:
+    return encoding.samples(
+        _with_targets(read, encoding.table.targets, notes) if encoding.table and isinstance(read, Table) else read
+    )
+
+
+def _inherit(read: Samples | Table, encoding: Encoding, settings: Settings, notes: list[str]) -> Prepared:
+    train, targets = _labelled(read, encoding, notes), encoding.targets
+    classes = targets.classes(targets.encode(train)) if targets.labels else np.zeros(len(train), int)
+    if classes.min() < 0:
+        raise DfaError(
+            f"{train.origin} has the label {class_labels(train)[classes.argmin()]}, "
+            "which the --init model does not know"
+        )
+    notes.append("columns, scaling and labels are those of the --init model")
+    return train, encoding, stratified(np.unique(classes, return_inverse=True)[1], settings.validation, settings.seed)
+
+
+def _fit(read: Samples | Table, settings: Settings, labels: Array | None, notes: list[str]) -> Prepared:
+    if isinstance(read, Samples):
+        if settings.target or settings.strokes:
+            raise DfaError(f"--target and --strokes are for tables, and {read.origin} is not one")
+        train, sampler = read, None
+    elif settings.strokes:
+        sampler = Sampler(settings.strokes, settings.stroke_points, settings.stroke_spacing, settings.stroke_grid)
+        train = stroke_samples(read, sampler)
+    else:
+        return _fit_table(read, settings, notes)
+    targets, held_out = _split(train, settings.task or task_for(train), settings, labels)
+    scaling = fit_scaling(train, np.flatnonzero(~held_out), settings.scale)
+    return train, Encoding(list(train.inputs.shape[1:]), *scaling, targets, sampler=sampler), held_out
+
+
+def _fit_table(read: Table, settings: Settings, notes: list[str]) -> Prepared:
+    names = target_columns(read.rows(read.filled_rows()), settings.target, settings.task)
+    table = _with_targets(read, names, notes)
+    values, task = targets_of(table, names, settings.task)
+    train = Samples(table.origin, np.ones(len(table), bool), values)  # the inputs have to wait for the split
+    targets, held_out = _split(train, task, settings, None)
+    rows = np.flatnonzero(~held_out)
+    columns, left_out = fit_columns(table, names, rows)
+    train = replace(train, inputs=column_inputs(replace(table, notes=[]), columns))
+    text = [f"{column.name} ({column.width} values)" for column in columns if column.categories]
+    kinds = {"target": names, "numbers": [column.name for column in columns if not column.categories], "text": text}
+    notes += [f"{kind}: {listed(found)}" for kind, found in kinds.items() if found] + left_out
+    layout = Layout(list(table.columns), table.has_header, names, columns)
+    return (
+        train,
+        Encoding(list(train.inputs.shape[1:]), *fit_scaling(train, rows, settings.scale), targets, layout),
+        held_out,
+    )
 
 
 def _with_targets(table: Table, names: list[str], notes: list[str]) -> Table:

@@ -11,10 +11,14 @@ from dfa.errors import DfaError
 
 BUNDLED = Path(__file__).parent / "mnist14.npz"
 NAMES = ("mnist14", "mnist", "fashion-mnist", "cifar10")
+ARRAYS = "(arrays)"
+"""Stands for the data of a run that was given arrays."""
 _TABLES = (".csv", ".tsv", ".txt", ".data", ".tab", ".parquet")
 
 
-def read_source(source: str, image_shape: Sequence[int] | None = None) -> Splits:
+def read_source(source: str, image_shape: Sequence[int] | None = None, header: bool | None = None) -> Splits:
+    if source == ARRAYS:
+        raise DfaError("this run was given its data as arrays: pass them again, as in dfa.fit(x, y, resume=DIR)")
     if source == "mnist14":
         return read_npz(BUNDLED)
     path = Path(source).expanduser()
@@ -24,7 +28,7 @@ def read_source(source: str, image_shape: Sequence[int] | None = None) -> Splits
         path = fetched(source)
     if not path.exists():
         raise DfaError(f"{source}: no such file or folder, and not one of {', '.join(NAMES)}")
-    return _read_folder(path, image_shape) if path.is_dir() else _read_file(path)
+    return _read_folder(path, image_shape) if path.is_dir() else _read_file(path, image_shape, header)
 
 
 def read_arrays(source: str) -> tuple[Samples, Samples | None]:
@@ -48,7 +52,7 @@ def _read_folder(folder: Path, image_shape: Sequence[int] | None) -> Splits:
     return read_image_folder(folder, image_shape)
 
 
-def _read_file(path: Path) -> Splits:
+def _read_file(path: Path, image_shape: Sequence[int] | None, header: bool | None) -> Splits:
     name = path.name.lower()
     if name.endswith(".npz"):
         return read_npz(path)
@@ -57,7 +61,11 @@ def _read_file(path: Path) -> Splits:
     if name.removesuffix(".gz").endswith(_TABLES):
         from dfa.data.table_files import read_table
 
-        return Splits(read_table(path), None)
+        return Splits(read_table(path, header), None)
+    from dfa.data.images import SUFFIXES, read_image
+
+    if image_shape and path.suffix.lower() in SUFFIXES:
+        return Splits(Samples(str(path), read_image(path, (*image_shape, 1)[:3])[None], None, [path.name]), None)
     if name.endswith((".pkl", ".pickle", ".pt", ".pth")) or name.startswith("data_batch"):
         advice = (
             "Pickles can run code and are never loaded: use .npz or .npy files, "

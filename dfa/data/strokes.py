@@ -54,6 +54,7 @@ class Sampler:
 
 def stroke_samples(table: Table, sampler: Sampler) -> Samples:
     """From the columns stroke, t, x and y, and label if there is one."""
+    table = table.rows(table.filled_rows())
     names, which = distinct(table.text(table.require("stroke")))
     points = np.column_stack([table.numbers(table.require(name)) for name in "txy"]).astype(float)
     if "" in names or not np.isfinite(points).all():

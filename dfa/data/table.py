@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,8 +14,9 @@ from dfa.data.samples import Array, listed
 from dfa.errors import DfaError
 
 MISSING = ("", "NA", "N/A", "n/a", "na", "NaN", "nan", "NULL", "null", "?", "#N/A", "<NA>")
-_PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _DECORATED = re.compile(r"[-+−(]?\s*[$€£¥₹]?\s*[-+−]?[.,]?\d[\d.,'’\s]*(?:[eE][+-]?\d+)?\s*[$€£¥₹%]?[-)]?")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?)?", re.ASCII)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
@@ -36,6 +39,8 @@ class Table:
     has_header: bool
     commas_separate: bool = False
     notes: list[str] = field(default_factory=list)
+    spelling: Callable[[str], Array] | None = None
+    """Reads a column again, as it was written."""
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -53,9 +58,17 @@ class Table:
         return found
 
     def rows(self, kept: Array) -> Table:
-        return (
-            self if kept.all() else replace(self, columns={name: cells[kept] for name, cells in self.columns.items()})
-        )
+        if kept.all():
+            return self
+        columns, before = {name: cells[kept] for name, cells in self.columns.items()}, self.spelling
+        return replace(self, columns=columns, spelling=before and (lambda name: before(name)[kept]))
+
+    def filled_rows(self) -> Array:
+        filled = np.zeros(len(self), bool)
+        for name in self.columns:
+            if (filled := filled | self.filled(name)).all():
+                break
+        return filled
 
     def filled(self, name: str) -> Array:
         cells = self.columns[name]
@@ -80,6 +93,11 @@ class Table:
             return cells
         values, where = distinct(cells)
         present = [value for value in values if value]
+        if present and all(map(_DATE.fullmatch, present)):
+            with suppress(ValueError):  # in days
+                return np.asarray(
+                    (np.array(values, "datetime64[ms]") - np.datetime64("2000")) / np.timedelta64(1, "D")
+                )[where]
         counts = dict(zip(values, np.bincount(where).tolist(), strict=True))
         number_like = [value for value in present if _DECORATED.fullmatch(value)]
         mostly = sum(counts[value] for value in number_like) > 0.8 * sum(counts[value] for value in present)
@@ -89,7 +107,7 @@ class Table:
         commas = any("," in value for value in present)
         spelt = {value: value.replace("−", "-").replace(",", "." if commas else ",") for value in present}
         for value in present:
-            if not _PLAIN.fullmatch(spelt[value]) or (commas and "." in value):
+            if not NUMBER.fullmatch(spelt[value]) or (commas and "." in value):
                 fix = (
                     "Write plain numbers, with one kind of decimal mark and no units or thousands separators; "
                     "leave missing cells empty"
@@ -131,3 +149,17 @@ def slips(values: list[str], counts: list[int]) -> dict[str, str]:
         for count, value in zip(counts, values, strict=True)
         if 2 * count <= usual[loosely(value)][0]
     }
+
+
+def numbered(known: Sequence[object], values: Sequence[object]) -> Array:
+    """Each value's place among the known ones, or -1.
+
+    Another file may spell them differently: 2 for 2.0, or 1 for True.
+    """
+
+    def key(value: object) -> object:
+        text = {"true": "1", "false": "0"}.get(loosely(str(value)), loosely(str(value)))
+        return float(text) if NUMBER.fullmatch(text) else text
+
+    exact, loose = ({spell(item): place for place, item in enumerate(known)} for spell in (str, key))
+    return np.array([exact.get(str(value), loose.get(key(value), -1)) for value in values], int)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dfa.data.samples import Array, Samples
+from dfa.data.table import numbered
 from dfa.errors import DfaError
 
 MOST_CLASSES = 100_000
@@ -73,8 +74,7 @@ class Targets:
                 )
             return np.asarray((values - self.mean) / self.deviation)
         found, which = np.unique(class_labels(samples), return_inverse=True)
-        numbers = {str(label): number for number, label in enumerate(self.labels)}
-        known = np.array([numbers.get(str(label), -1) for label in found.tolist()])
+        known = numbered(self.labels, found.tolist())
         if known.max() < 0:
             raise DfaError(f"{samples.origin}: none of its labels, such as {found[0]}, is among the model's")
         return np.asarray(
@@ -110,7 +110,12 @@ def _columns(samples: Samples) -> Array:
         raise DfaError(f"{samples.origin} has no targets to train on")
     if samples.targets.dtype.kind not in "buifUSO" or not samples.targets.size:
         raise DfaError(f"{samples.origin}: the targets must be numbers or text")
-    return samples.targets.reshape(len(samples), -1)
+    targets = samples.targets.reshape(len(samples), -1)
+    if targets.dtype == object:
+        if any(value is None or str(value) in ("nan", "<NA>") and not isinstance(value, str) for value in targets.flat):
+            raise DfaError(f"{samples.origin}: some targets are missing. Leave those samples out")
+        return np.array(targets.tolist())
+    return targets
 
 
 def _one_hot(targets: Array) -> bool:

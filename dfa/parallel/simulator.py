@@ -39,7 +39,7 @@ def simulate(schedule: Schedule, seconds: Callable[[int, Task], float], cluster:
     """`seconds(rank, task)` times a task. Sends are synchronous: one ends only after its receives are posted."""
     # The delay can make steps come in bursts, so the measured stretch is a whole number of them.
     burst = schedule.delay + 1
-    stretch = burst * max(1, 6 // burst)
+    stretch = burst * max(1, 2 // burst)
     steps = 2 * stretch + 2 * burst + 2
     walk = _Walk(schedule, seconds, cluster, itemsize, steps)
     walk.run()

@@ -18,7 +18,7 @@ from typing import IO, Any
 
 from dfa.errors import DfaError
 
-MODEL, BEST = "model.safetensors", "best.safetensors"
+MODEL, BEST, INIT = "model.safetensors", "best.safetensors", "init.safetensors"
 CONFIG, METRICS, SUMMARY = "config.toml", "metrics.csv", "summary.json"
 DIAGNOSTICS, TRACE, ERROR = "diagnostics.csv", "trace.json", "error.txt"
 Row = dict[str, float]

@@ -42,8 +42,11 @@ def as_onnx(model: Model) -> onnx.ModelProto:
     encoding, network = description.encoding, description.network
     if network.parameters * 4 > 2e9:
         raise DfaError("an ONNX file holds at most 2 GB of weights")
-    scale, offset = encoding.scaling
-    x = graph.add("Add", graph.add("Mul", graph.add("Reshape", "input", [-1, network.inputs]), scale), offset)
+    scale, offset = encoding.device_scaling
+    x = graph.add("Reshape", "input", [-1, network.inputs])
+    x = graph.add(
+        "Add", graph.add("Mul", x if encoding.shift is None else graph.add("Sub", x, encoding.shift), scale), offset
+    )
     if network.layers[0].window:
         x = graph.add("Transpose", graph.add("Reshape", x, [-1, *(encoding.image_shape or ())]), perm=[0, 3, 1, 2])
     for index, layer in enumerate(network.layers):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dfa.config.settings import Settings
 from dfa.data.encoding import Encoding
-from dfa.data.sources import NAMES
+from dfa.data.sources import ARRAYS, NAMES
 from dfa.errors import DfaError
 from dfa.formulas.activations import ACTIVATIONS, BUILT_IN
 from dfa.formulas.optimizers import OPTIMIZERS
@@ -88,6 +88,6 @@ def layer_rates(settings: Settings, network: Network) -> list[float]:
 def _absolute(source: str) -> str:
     return (
         source
-        if source in (*NAMES, "(arrays)") and not Path(source).is_dir()
+        if source in (*NAMES, ARRAYS) and not Path(source).is_dir()
         else str(Path(source).expanduser().absolute())
     )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from dfa.config.settings import Settings
 from dfa.data.dataset import Dataset
+from dfa.data.encoding import Encoding
 from dfa.data.preparation import load
 from dfa.devices.base import Device
 from dfa.devices.choose import open_device
@@ -26,9 +27,9 @@ from dfa.runs.checkpoints import Checkpoint
 from dfa.runs.description import Description
 from dfa.training.console import Console
 from dfa.training.defaults import batch_rows, completed, layer_rates
-from dfa.training.start import initialise, restore
+from dfa.training.start import inherited_encoding, initialise, restore
 
-Loader = Callable[[Settings], Dataset]
+Loader = Callable[[Settings, Encoding | None], Dataset]
 
 
 class Outline(NamedTuple):
@@ -44,7 +45,7 @@ class Outline(NamedTuple):
 
     @staticmethod
     def draw_up(world: World, settings: Settings, console: Console, loader: Loader = load) -> Outline:
-        data = world.attempt(lambda: loader(settings), [0])
+        data = world.attempt(lambda: loader(settings, inherited_encoding(settings)), [0])
         bare = world.from_root(lambda: data.without_arrays())
         settings, description = world.from_root(lambda: completed(settings, bare.encoding, bare.training_rows))
         network, batch = description.network, batch_rows(settings, bare.training_rows)
@@ -109,7 +110,7 @@ class Run:
         ]
         for rule in [settings.rule, "backprop"] * settings.diagnostics:
             jobs.append(Job(replace(schedule, rule=rule, micro_batches=1, delay=0), outline.batch))
-        worker = Worker(world, outline.device, jobs, data.encoding.scaling, settings.transport)
+        worker = Worker(world, outline.device, jobs, data.encoding.device_scaling, settings.transport)
         fingerprint = world.from_root(data.fingerprint)
         training, evaluation, *probes = worker.sweeps
         run = Run(

@@ -1,15 +1,45 @@
 """Gives a worker its first weights and feedback matrices."""
 
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
-from dfa.config.settings import Settings
+from dfa.config.settings import Settings, parsed
+from dfa.config.sources import chosen
+from dfa.data.encoding import Encoding
 from dfa.devices.base import Array
 from dfa.engine.worker import Worker
 from dfa.errors import DfaError
 from dfa.initial import Draws, aligned_feedback
+from dfa.layers import words_of
 from dfa.network import Network, Slice
 from dfa.runs.checkpoints import Checkpoint
+from dfa.runs.description import Description
 from dfa.runs.model_file import ModelFile, tensor_shapes
+
+
+def _inherited(source: str | None) -> Description | None:
+    """A plain safetensors file has only tensors to pass on."""
+    model = ModelFile(source) if source else None
+    return model.description() if model and model.metadata.get("format") == "dfa" else None
+
+
+def inherited_encoding(settings: Settings) -> Encoding | None:
+    """Weights mean something only on inputs that are encoded as they were in training."""
+    description = _inherited(settings.init)
+    return description.encoding if description else None
+
+
+def starting_settings(given: Mapping[str, Any]) -> Settings:
+    """With --init, the model's own architecture is the default."""
+    named = chosen(given)
+    if description := _inherited(named.get("init")):
+        network = description.network
+        own: dict[str, object] = {"layers": words_of(network), "output_activation": description.output_activation}
+        own |= {"activation": [layer.activation for layer in network.layers[:-1]] or None}
+        own |= {"loss": {"linear": "squared-error", "sigmoid": "binary-cross-entropy"}.get(description.link)}
+        named = parsed({name: value for name, value in own.items() if name not in named}) | named
+    return Settings(**named)
 
 
 def initialise(worker: Worker, settings: Settings) -> None:

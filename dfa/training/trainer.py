@@ -15,7 +15,7 @@ from dfa.data.preparation import load
 from dfa.errors import DfaError, SharedError, explain
 from dfa.parallel.world import World
 from dfa.runs.checkpoints import Checkpoint, Progress
-from dfa.runs.folder import BEST, CONFIG, DIAGNOSTICS, ERROR, METRICS, MODEL, RunFolder, replacing, write_text
+from dfa.runs.folder import BEST, CONFIG, DIAGNOSTICS, ERROR, INIT, METRICS, MODEL, RunFolder, replacing, write_text
 from dfa.runs.model_file import ModelFile, save_model
 from dfa.training.console import Console
 from dfa.training.loop import Loop, Watcher
@@ -51,6 +51,8 @@ def train(world: World, settings: Settings, console: Console, hooks: Hooks = Hoo
     folder = world.from_root(lambda: RunFolder.create(settings.out, settings.rule, as_toml(run.settings)))
     with ExitStack() as stack:
         world.attempt(lambda: stack.enter_context(folder.lock()), [0])
+        if settings.init and hooks.lasting:  # resuming needs its encoding, whatever becomes of the original
+            world.attempt(lambda: shutil.copyfile(ModelFile(str(settings.init)).path, folder.path / INIT), [0])
         return _carry_out(run, folder, console, Progress(run.fingerprint), stopping, hooks)
 
 
@@ -80,7 +82,8 @@ def _resumed_settings(folder: RunFolder, changes: Mapping[str, Any]) -> Settings
                 f"a resumed run keeps its {flag(name)}, which is {as_text(saved)}. To change it, "
                 f"start a new run with --init {folder.path}"
             )
-    return replace(settings, **changes)
+    own_start = {"init": str(folder.path / INIT)} if (folder.path / INIT).exists() else {}
+    return replace(settings, **{**changes, **own_start})
 
 
 def _rewind(folder: RunFolder, settings: Settings, checkpoint: Checkpoint | None, progress: Progress) -> None:

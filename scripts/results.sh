@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# Regenerates this machine's folder in results/. Run nothing else meanwhile.
+#
+# Usage: DFA_EXTRAS=peers scripts/run scripts/results.sh PART...
+# Parts: runs scaling simulate peers interfaces gestures stability accuracy
+#
+#   MNIST, CIFAR10  where those are (default: downloaded by name)
+#   GESTURES        a folder with gestures-train.csv.gz and gestures-test.csv.gz
+#   TABLES          a folder with iris, penguins, winequality-red and abalone, as CSV
+set -euo pipefail
+mnist=${MNIST:-mnist} cifar10=${CIFAR10:-cifar10}
+out=$(python -c 'from dfa.bench.jobs import result_path; print(result_path(None, "").parent)')
+deep=(--data "$mnist" --batch-size 128)
+bench() { python -m dfa.bench "$@"; }
+
+for part in "$@"; do
+  case $part in
+    runs)
+      scratch=$(mktemp -d)
+      for seed in 0 1 2; do
+        python -m dfa.train --seed $seed --out "$scratch/curves/aligned-$seed"
+        python -m dfa.train --seed $seed --feedback independent --out "$scratch/curves/independent-$seed"
+        python -m dfa.train --seed $seed --rule backprop --out "$scratch/curves/backprop-$seed"
+      done
+      mpiexec -n 15 python -m dfa.train --out "$scratch/15"
+      mpiexec -n 2 python -m dfa.train "${deep[@]}" --layers 8x512 --epochs 1 --delay 1 --trace 6 --out "$scratch/delay"
+      python -m dfa.plot "$scratch/15" "$scratch/delay" --out "$scratch"
+      python -m dfa.plot "$scratch/curves" --out "$scratch"
+      cp "$scratch"/{learning,ranks-15,timeline-delay}.png "$out"
+      rm -r "$scratch"
+      bench speedup --repeats 2
+      ;;
+    scaling) bench speedup --name speedup-8x512 "${deep[@]}" --layers 8x512 --epochs 2 --validation 0.8 --ranks 2 --micro-batches 2,4 --delay 1 ;;
+    simulate)
+      bench simulate --name simulate-8x512 "${deep[@]}" --layers 8x512
+      bench simulate --name simulate-14x784 "${deep[@]}" --layers 14x784 --ranks 1,4,16 --machine shared-memory
+      ;;
+    peers | accuracy) bench "$part" --mnist "$mnist" --cifar10 "$cifar10" ;;
+    interfaces) bench interfaces --mnist "$mnist" ${TABLES:+--tables "$TABLES"} ;;
+    gestures) bench gestures --data "$GESTURES/gestures-train.csv.gz" --test-data "$GESTURES/gestures-test.csv.gz" ;;
+    stability) bench stability --mnist "$mnist" ;;
+    *) echo "error: there is no part named $part" >&2 && exit 2 ;;
+  esac
+done
