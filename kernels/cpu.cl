@@ -77,7 +77,8 @@ static void score(const Memory *memory, global const Op *op, int step) {
 #define FOR_ENTRIES(across) for (int row = 0; row < op->rows; row++) for (int c = 0; c < op->columns; c += across)
 
 INLINE void images(const int kind, const Memory *memory, global const Op *op, int step) {
-  const int columns = kind == GATHER_IMAGES ? 1 : op->columns, down = op->picture.places_down, across = op->picture.places_across;
+  const int columns = kind == GATHER_IMAGES ? 1 : op->columns, down = op->picture.places_down, across =
+      op->picture.places_across;
   for (int image = 0; image < op->rows; image++)
     for (int y = 0; y < down; y++)
       for (int x = 0; x < across; x++)
@@ -108,7 +109,8 @@ kernel void run(MEMORY_PARAMETERS, Launch launch, volatile global int *team_line
           case POOL: images(POOL, &memory, op, step); break;
           case UNPOOL: images(UNPOOL, &memory, op, step); break;
           case TRANSPOSE:
-            transpose(locate(&memory, op->a, step), op->a.stride, locate(&memory, op->out, step), op->out.stride, op->rows,
+            transpose(locate(&memory, op->a, step), op->a.stride, locate(&memory, op->out, step), op->out.stride,
+                op->rows,
                       op->columns);
             break;
           default: exchange(&memory, op, step, mail, &spent);

@@ -42,10 +42,12 @@ INLINE void finish_rows(const Product *p, int row, int rows, const int vectors, 
 
 // The common epilogues get loops of their own, with no branches inside.
 INLINE void finish_tile(const Product *p, int row, int rows, const int vectors, const vec *sums) {
-  if (p->finish == STORE) finish_rows(p, row, rows, vectors, sums, STORE, 0);
-  else if (p->finish == SCALE) finish_rows(p, row, rows, vectors, sums, SCALE, 0);
-  else if (p->activation == 0 && p->finish == ACTIVATE_WITH_SLOPE) finish_rows(p, row, rows, vectors, sums, ACTIVATE_WITH_SLOPE, 0);
-  else finish_rows(p, row, rows, vectors, sums, p->finish == ACTIVATE ? ACTIVATE : ACTIVATE_WITH_SLOPE, p->activation);
+#define FINISH(how, activation) finish_rows(p, row, rows, vectors, sums, how, activation)
+  if (p->finish == STORE) FINISH(STORE, 0);
+  else if (p->finish == SCALE) FINISH(SCALE, 0);
+  else if (p->activation == 0 && p->finish == ACTIVATE) FINISH(ACTIVATE, 0);
+  else if (p->activation == 0) FINISH(ACTIVATE_WITH_SLOPE, 0);
+  else FINISH(p->finish == ACTIVATE ? ACTIVATE : ACTIVATE_WITH_SLOPE, p->activation);
 }
 
 // A gradient tile steps a panel of weights straight from its registers. Any other leaves its sums in `spilled`.

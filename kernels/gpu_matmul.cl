@@ -63,7 +63,8 @@ kernel __attribute__((reqd_work_group_size(ACROSS, DOWN, 1))) void matmul(MEMORY
   global const int *a_rows = tables + op->a_rows, *a_depths = tables + op->a_depths;
   const Stored a = {locate(&memory, op->a, step), a_turned ? a_rows : a_depths, a_turned ? a_depths : a_rows, 0,
                     a_turned ? rows : depth, a_turned ? depth : rows};
-  const Stored b = {locate(&memory, op->b, step), 0, 0, op->b.stride, b_turned ? columns : depth, b_turned ? depth : columns};
+  const Stored b = {locate(&memory, op->b, step), 0, 0, op->b.stride, b_turned ? columns : depth,
+      b_turned ? depth : columns};
 
   real sums[ITEM_ROWS][ITEM_COLUMNS];
   REPEAT(r, ITEM_ROWS) REPEAT(c, ITEM_COLUMNS) sums[r][c] = 0;
