@@ -17,7 +17,9 @@ typedef struct {
 #define MEMORY_PARAMETERS                                                                      \
   global real *arena, global const int *tables, global const Op *ops, global const uchar *inputs, \
       global const real *targets, global const int *order
-#define MEMORY {arena, tables, inputs, targets, order, launch.first_position, launch.samples, launch.end_position, launch.batch, launch.byte_inputs}
+#define MEMORY                                                                                         \
+  {arena, tables, inputs, targets, order, launch.first_position, launch.samples, launch.end_position, \
+   launch.batch, launch.byte_inputs}
 
 // A GPU launch is one operation on one step.
 #define OPEN_LAUNCH                           \

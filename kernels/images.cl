@@ -8,7 +8,8 @@ INLINE void drop(const Memory *memory, global const Op *op, int step, int row, i
   hash.all = (hash.all ^ hash.all >> 16) * 0x7FEB352Du;
   hash.all = (hash.all ^ hash.all >> 15) * 0x846CA68Bu;
   const real dropped = op->depth;  // of every 2^24
-  const vec factor = JOIN(convert_, VECTOR(REAL))(hash.all >> 8) < dropped ? (vec)0 : (vec)(0x1p24f / (0x1p24f - dropped));
+  const vec factor =
+      JOIN(convert_, VECTOR(REAL))(hash.all >> 8) < dropped ? (vec)0 : (vec)(0x1p24f / (0x1p24f - dropped));
   global real *out = row_of(memory, op->out, step, row) + column, *slope = row_of(memory, op->side, step, row) + column;
   store(out, load(out) * factor);
   store(slope, load(slope) * factor);
@@ -46,7 +47,8 @@ INLINE void gather_pixel(const Memory *memory, global const Op *op, int step, in
 INLINE void pool_pixel(const Memory *memory, global const Op *op, int step, long image, int y, int x, int column) {
   const Picture p = op->picture;
   const long stride = op->a.stride;
-  global real *corner = row_of(memory, op->a, step, (image * p.height + y * p.cell_height) * p.width + x * p.cell_width) + column;
+  global real *corner =
+      row_of(memory, op->a, step, (image * p.height + y * p.cell_height) * p.width + x * p.cell_width) + column;
   vec best = (vec)-INFINITY, best_slope = (vec)0, winner = (vec)0, value, slope;
   FOR_CELL {
     activate(op->activation, load(IN_CELL), &value, &slope);
@@ -55,8 +57,10 @@ INLINE void pool_pixel(const Memory *memory, global const Op *op, int step, long
     best = maximum(value, best);
   }
   store(row_of(memory, op->out, step, framed(op, image, y, x)) + column, best);
-  if (op->side.slots) store(row_of(memory, op->side, step, (image * p.cells_down + y) * p.cells_across + x) + column, best);
-  if (op->finish == ACTIVATE_WITH_SLOPE) FOR_CELL store(IN_CELL, winner == (real)(dy * p.cell_width + dx) ? best_slope : (vec)0);
+  if (op->side.slots)
+    store(row_of(memory, op->side, step, (image * p.cells_down + y) * p.cells_across + x) + column, best);
+  if (op->finish == ACTIVATE_WITH_SLOPE)
+    FOR_CELL store(IN_CELL, winner == (real)(dy * p.cell_width + dx) ? best_slope : (vec)0);
 }
 
 // One cell of δ. Cells that hang over the edge were left out of the pooling, and get no signal.
@@ -66,7 +70,8 @@ INLINE void unpool_cell(const Memory *memory, global const Op *op, int step, lon
   const int top = y * p.cell_height, left = x * p.cell_width;
   global real *corner = row_of(memory, op->out, step, (image * p.height + top) * p.width + left) + column;
   const bool pooled = y < p.cells_down && x < p.cells_across;
-  const vec signal = pooled ? load(row_of(memory, op->a, step, (image * p.cells_down + y) * p.cells_across + x) + column) : (vec)0;
+  const vec signal =
+      pooled ? load(row_of(memory, op->a, step, (image * p.cells_down + y) * p.cells_across + x) + column) : (vec)0;
   FOR_CELL if (top + dy < p.height && left + dx < p.width) {
     const vec delta = pooled ? load(IN_CELL) * signal : (vec)0;
     store(IN_CELL, delta);
@@ -75,7 +80,8 @@ INLINE void unpool_cell(const Memory *memory, global const Op *op, int step, lon
 }
 
 // Each of the three runs over `places_down` x `places_across` places of each of `rows` images.
-INLINE void visit(const int kind, const Memory *memory, global const Op *op, int step, int image, int y, int x, int column) {
+INLINE void visit(const int kind, const Memory *memory, global const Op *op, int step, int image, int y, int x,
+                  int column) {
   if (kind == GATHER_IMAGES) gather_pixel(memory, op, step, image, y, x);
   else if (kind == POOL) pool_pixel(memory, op, step, image, y, x, column);
   else unpool_cell(memory, op, step, image, y, x, column);
@@ -83,6 +89,7 @@ INLINE void visit(const int kind, const Memory *memory, global const Op *op, int
 
 // One weight. `depth` is the taps of a channel, and `b` gives the place of the first and the steps from it.
 INLINE void permute(const Memory *memory, global const Op *op, int step, int row, int column) {
-  const long place = op->b.offset + row / (int)op->depth + row % (int)op->depth * op->b.stride + column * op->b.slot_size;
+  const long place =
+      op->b.offset + row / (int)op->depth + row % (int)op->depth * op->b.stride + column * op->b.slot_size;
   locate(memory, op->out, step)[place] = row_of(memory, op->a, step, row)[column];
 }

@@ -5,7 +5,8 @@ kernel void arithmetic(global real *data, int turns) {
   vec sums[CHAINS];
   const vec x = load(data), y = load(data + WIDTH);
   UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = load(data + (2 + i) * WIDTH);
-  for (int turn = 0; turn < turns; turn++) UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = multiply_add(sums[i], x, y);
+  for (int turn = 0; turn < turns; turn++)
+    UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = multiply_add(sums[i], x, y);
   UNROLL for (int i = 0; i < CHAINS; i++) store(data + (2 + i) * WIDTH, sums[i]);
 }
 

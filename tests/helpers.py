@@ -58,7 +58,11 @@ def refuse(module, *words, **options):
 def train_here(**given):
     """Trains in this process, and returns the run folder."""
     out = given.pop("out", None) or tempfile.mkdtemp(dir=".")
-    train(World(), starting_settings({"device": "opencl:cpu", **given, "out": out}), Console(False))
+    train(
+        World(),
+        World().from_root(lambda: starting_settings({"device": "opencl:cpu", **given, "out": out})),
+        Console(False),
+    )
     return Path(out).absolute()
 
 

@@ -70,14 +70,11 @@ class Dataset:
         return self.train.rows - self.validation_rows
 
     def fingerprint(self) -> int:
-        """On rank 0: a checksum of all targets, the scaling and a thousand of the samples."""
+        """On rank 0: a checksum of all targets, the scaling and up to a thousand of the samples."""
         inputs, targets = self.train.inputs, self.train.targets
         assert inputs is not None and targets is not None
-        parts = (
-            targets,
-            self.encoding.scaling.astype(np.float32),
-            np.ascontiguousarray(inputs[:: max(1, len(inputs) // 1000)]),
-        )
+        every = max(1, len(inputs) // 1000, inputs.size >> 22)
+        parts = targets, self.encoding.scaling.astype(np.float32), np.ascontiguousarray(inputs[::every])
         return zlib.crc32(b"".join(part.tobytes() for part in parts))
 
     def without_arrays(self) -> Dataset:
