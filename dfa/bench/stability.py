@@ -15,14 +15,14 @@ from dfa.errors import DfaError
 from dfa.runs.folder import DIAGNOSTICS, RunFolder
 
 PARTS = ("architectures", "explosion", "delay")
-EXPLOSIVE = {"layers": "400,20,400,20,400", "feedback": "independent", "optimizer": "sgd"}
+EXPLOSIVE = {"preset": "paper", "epochs": 10, "feedback_scale": 1, "weight_scale": 1}
 REMEDIES: dict[str, dict[str, Any]] = {
-    "SGD at 0.05 throughout, B ~ N(0, 1/width)": EXPLOSIVE
-    | {"initialiser": "he", "lr": 0.05, "lr_schedule": "constant"},
-    "the same, with an aligned B": EXPLOSIVE
-    | {"initialiser": "he", "lr": 0.05, "lr_schedule": "constant", "feedback": "aligned"},
-    "SGD, independent B, default rates and weights": EXPLOSIVE,
-    "all defaults": {"layers": EXPLOSIVE["layers"]},
+    "The paper's recipe and 100-50-30, with B ~ N(0, 1/width)": EXPLOSIVE,
+    "The same on 50-50-50": EXPLOSIVE | {"layers": "3x50"},
+    "The same on 100-50-30, with B a third as large": EXPLOSIVE | {"feedback_scale": 0.316},
+    "The same, with centred inputs and an aligned B": EXPLOSIVE | {"scale": "auto", "feedback": "aligned"},
+    "All defaults, on 100-50-30": {},
+    "All defaults, on 400-20-400-20-400": {"layers": "400,20,400,20,400"},
 }
 
 
@@ -100,12 +100,12 @@ def as_table(result: Mapping[str, Any]) -> str:
             [
                 name,
                 f"{run['accuracy']:.2f}" if run["accuracy"] else "diverged",
-                f"{max(run['norms']):,.0f}" if run["accuracy"] else "",
+                f"{max(run['norms']):,.0f}" if run["norms"] else "",
             ]
             for name, run in runs.items()
         ]
         parts += [
-            f"## The weight explosion, on layers of {EXPLOSIVE['layers']}",
+            "## The weight explosion",
             table(["Recipe", "Accuracy", "Largest weight norm"], cells),
         ]
     if rows := result.get("delay"):
