@@ -23,16 +23,16 @@ for part in "$@"; do
         python -m dfa.train --seed $seed --rule backprop --out "$scratch/curves/backprop-$seed"
       done
       mpiexec -n 15 python -m dfa.train --out "$scratch/15"
-      mpiexec -n 2 python -m dfa.train "${deep[@]}" --layers 8x512 --epochs 1 --delay 1 --trace 6 --out "$scratch/delay"
+      mpiexec -n 2 python -m dfa.train "${deep[@]}" --layers 8x512 --epochs 2 --validation 0.9 --delay 1 --trace 6 --out "$scratch/delay"
       python -m dfa.plot "$scratch/15" "$scratch/delay" --out "$scratch"
       python -m dfa.plot "$scratch/curves" --out "$scratch"
       cp "$scratch"/{learning,ranks-15,timeline-delay}.png "$out"
       rm -r "$scratch"
       bench speedup --repeats 2
       ;;
-    scaling) bench speedup --name speedup-8x512 "${deep[@]}" --layers 8x512 --epochs 2 --validation 0.8 --ranks 2 --micro-batches 2,4 --delay 1 ;;
+    scaling) bench speedup --name speedup-8x512 "${deep[@]}" --layers 8x512 --epochs 2 --validation 0.8 --ranks 2 --micro-batches 2 --delay 1 --repeats 4 ;;
     simulate)
-      bench simulate --name simulate-8x512 "${deep[@]}" --layers 8x512
+      bench simulate --name simulate-8x512 "${deep[@]}" --layers 8x512 --ranks 1,2,4,8,16,32,64,256
       bench simulate --name simulate-14x784 "${deep[@]}" --layers 14x784 --ranks 1,4,16 --machine shared-memory
       ;;
     peers | accuracy) bench "$part" --mnist "$mnist" --cifar10 "$cifar10" ;;

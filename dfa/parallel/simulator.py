@@ -63,7 +63,7 @@ class _Walk:
         """When each step's error was known."""
         self._posted: dict[tuple[Value, int], dict[int, float]] = defaultdict(dict)
         self._arrivals: dict[tuple[Value, int], dict[int, float]] = {}
-        self._port_free: dict[int, float] = defaultdict(float)
+        self._link_free: dict[tuple[int, str], float] = defaultdict(float)
 
     def run(self) -> None:
         """Always advances the rank whose clock is furthest behind, so that a host's link is used in time order."""
@@ -122,19 +122,22 @@ class _Walk:
         return self._schedule.numbers(value) * self._itemsize
 
     def _send(self, rank: int, readers: list[int], size: int) -> dict[int, float]:
-        """Half of a local copy's time falls on the sender. A host's link carries one message at a time."""
+        """Half of a local copy's time falls on the sender. A host's link carries one message at a time.
+
+        Direct sends each cross the sender's link. A tree crosses the link of each host that it reaches, once.
+        """
         local, remote, ranks_a_host = self._cluster
-        host = rank // ranks_a_host
+        home, tree = rank // ranks_a_host, len(readers) > DIRECT_READERS
         self.clocks[rank] += size / local.bandwidth / 2
-        arrivals = {}
+        sent, arrivals, reached = self.clocks[rank], {}, set[int]()
         for reader in readers:
-            if remote is None or reader // ranks_a_host == host:
-                arrivals[reader] = self.clocks[rank] + local.latency
-            elif len(readers) > DIRECT_READERS:
-                arrivals[reader] = self.clocks[rank] + len(readers).bit_length() * (
-                    remote.latency + size / remote.bandwidth
-                )
-            else:
-                self._port_free[host] = max(self._port_free[host], self.clocks[rank]) + size / remote.bandwidth
-                arrivals[reader] = self._port_free[host] + remote.latency
+            host = reader // ranks_a_host
+            if remote is None or host == home:
+                arrivals[reader] = sent + local.latency
+                continue
+            link = (host, "in") if tree else (home, "out")
+            if not tree or host not in reached:
+                self._link_free[link] = max(self._link_free[link], sent) + size / remote.bandwidth
+            reached.add(host)
+            arrivals[reader] = self._link_free[link] + remote.latency * (len(readers).bit_length() if tree else 1)
         return arrivals

@@ -110,7 +110,7 @@ def _peers(result: Result, path: Path) -> list[Path]:
         figure, (axes,) = panels(
             f"Time for a DFA step, as a multiple of ours (lower is faster)\n{result['hardware']}", size=(9, 4.6)
         )
-        names = list(dict.fromkeys(name for row in rows for name in row["step"]["dfa"] if name != "dfa (NumPy)"))
+        names = list(dict.fromkeys(name for row in rows for name in row["step"]["dfa"] if not name.startswith("dfa (")))
         for index, name in enumerate(names):
             ratios = [row["step"]["dfa"].get(name, np.nan) / row["step"]["dfa"]["dfa"] for row in rows]
             bars = axes.barh(
