@@ -77,6 +77,7 @@ def as_table(result: Mapping[str, Any]) -> str:
         for preset in ROWS
         if (row := result["rows"].get(preset))
     ]
+    absent = [f"`{preset}`" for preset in ROWS if preset not in result["rows"]]
     return "\n\n".join(
         [
             "# Test accuracy",
@@ -87,5 +88,6 @@ def as_table(result: Mapping[str, Any]) -> str:
             "Each recipe was tuned for DFA with an aligned B, and the other columns reuse it. "
             "Learned B is `--rule dkp`.",
             *result["notes"],
+            *[f"Not yet run on this machine: {', '.join(absent)}."] * bool(absent),
         ]
     )

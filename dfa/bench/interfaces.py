@@ -153,11 +153,12 @@ def _tables(folder: Path) -> Iterator[Line]:
     """scikit-learn's MLP gets our encoding and split, and runs until it converges."""
     for name, flags in TABLES.items():
         scores = []
-        for seed in range(3):
+        for seed in range(5):
             data = load(resolve({"data": folder / name, "seed": seed, **flags}))
+            scale, offset = data.encoding.device_scaling
             assert data.train.inputs is not None and data.train.targets is not None
             x, y, held = (
-                data.train.inputs * data.encoding.scale + data.encoding.offset,
+                data.train.inputs * scale + offset,
                 data.train.targets[:, 0],
                 data.held_out,
             )
@@ -168,6 +169,6 @@ def _tables(folder: Path) -> Iterator[Line]:
             scores.append([summary.get("val_r2") or summary["val_accuracy"], peer.score(x[held], y[held])])
         measure = "accuracy" if data.encoding.targets.labels else "R²"
         yield (
-            f"{name}: held-out {measure}, ours and scikit-learn's MLP (mean of 3 splits)",
+            f"{name}: held-out {measure}, ours and scikit-learn's MLP (mean of 5 splits)",
             " and ".join(f"{score:.3f}" for score in np.mean(scores, axis=0)),
         )

@@ -21,7 +21,7 @@ def tables(result: Row) -> str:
     if rows := result.get("standard"):
         parts += ["## DFA: µs a step", _steps(rows, "dfa"), "## Backprop: µs a step", _steps(rows, "backprop")]
         parts += ["## One core: DFA", _one_core(rows)] * (ONE_CORE in rows[0]["step"]["dfa"])
-        parts += ["## Prediction: µs a call", _prediction(rows)]
+        parts += ["## Prediction: µs a call", _prediction(rows)] if "prediction" in rows[0] else []
     if rows := result.get("drawn"):
         parts += ["## Shapes drawn from seed 0: µs a DFA step", _steps(rows, "dfa")]
     if rows := result.get("convolution"):

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
@@ -119,27 +120,31 @@ def under_names(table: Table, names: Sequence[str], targets: Sequence[str], had_
 
 
 def column_inputs(table: Table, columns: Sequence[Column]) -> Array:
-    width, start = sum(column.width for column in columns), 0
-    dtype = np.float32 if width > 100 else np.float64
-    machine.require_memory(2 * width * len(table) * np.dtype(dtype).itemsize, table.origin)
-    inputs = np.zeros((width, len(table)), dtype)
-    for column in columns:
-        name = table.require(column.name)
-        if column.categories is None:
-            numbers = table.numbers(name)
-            if np.isinf(numbers).any():
-                raise DfaError(
-                    f"{table.origin}: column {name!r} has an infinite number in data row "
-                    f"{np.isinf(numbers).argmax() + 1}"
-                )
-            inputs[start] = np.where(np.isnan(numbers), column.fill, numbers)
-        else:
-            values, where = distinct(table.text(name))
-            found = numbered(column.categories, values)[where]
-            if (new := (found < 0) & table.filled(name)).any():
-                table.notes.append(
-                    f"{new.sum():,} cells of {name!r} were not seen in training, such as {table.text(name)[new][0]!r}"
-                )
-            inputs[start + found[found >= 0], np.flatnonzero(found >= 0)] = 1
-        start += column.width
-    return inputs.T
+    width = sum(column.width for column in columns)
+    dtype = np.dtype(np.float32 if width > 100 else np.float64)
+    machine.require_memory(width * len(table) * dtype.itemsize, table.origin)
+    parts = [part for column in columns for part in _inputs_of(table, column)]
+    inputs = np.empty((len(table), width), dtype)
+    # Columns become rows a block at a time, since one at a time would miss the cache at every cell.
+    for first, top in product(range(0, width, 64), range(0, len(table), 4096)):
+        block = np.array([part[top : top + 4096] for part in parts[first : first + 64]], dtype)
+        inputs[top : top + 4096, first : first + 64] = block.T
+    return inputs
+
+
+def _inputs_of(table: Table, column: Column) -> list[Array]:
+    name = table.require(column.name)
+    if column.categories is not None:
+        values, where = distinct(table.text(name))
+        found = numbered(column.categories, values)[where]
+        if (new := (found < 0) & table.filled(name)).any():
+            example = table.text(name)[new][0]
+            table.notes.append(f"{new.sum():,} cells of {name!r} were not seen in training, such as {example!r}")
+        return [found == place for place in range(column.width)]
+    numbers = table.numbers(name)
+    if np.isfinite(numbers).all():
+        return [numbers]
+    if np.isinf(numbers).any():
+        row = np.isinf(numbers).argmax() + 1
+        raise DfaError(f"{table.origin}: column {name!r} has an infinite number in data row {row}")
+    return [np.where(np.isnan(numbers), column.fill, numbers)]
