@@ -118,23 +118,15 @@ def _shared_model(world: World, outcome: Outcome) -> Model:
 
 def _watch(callback: Callback, run: Run, row: Row) -> bool:
     worker, sweep = run.worker, run.training
-    layers, batch = worker.placement.layers, sweep.schedule.batch
-    last, rows = divmod(run.data.training_rows - 1, batch)
+    layers = worker.placement.layers
 
     def whole(name: str) -> list[Array]:
         found = [list(worker.collect(name, pieces)) for pieces in layers] if name in worker.tensor_names else []
         return [np.concatenate(parts) for parts in found if parts]
 
     def deltas(pieces: list[Slice]) -> list[Array]:
-        parts = []
-        for piece in pieces:
-            view = (
-                sweep.buffers.of_samples(sweep.buffers.delta(piece), range(rows + 1))
-                if piece in worker.parameters
-                else None
-            )
-            own = None if view is None else worker.device.read(view, last % view.tensor.slots)
-            parts.append(worker.world.move(own, worker.placement.owner[piece], 0))
+        own = {piece: sweep.last_delta(piece, run.data.training_rows) for piece in pieces if piece in worker.parameters}
+        parts = [worker.world.move(own.get(piece), worker.placement.owner[piece], 0) for piece in pieces]
         return [np.hstack([part for part in parts if part is not None])] if worker.world.rank == 0 else []
 
     trained = layers[-1:] if sweep.schedule.route == "none" else layers

@@ -1,7 +1,8 @@
 """Runs a saved model forward, on any number of ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -12,15 +13,18 @@ from dfa.devices.choose import open_device
 from dfa.devices.memory import ceil_div, even_parts
 from dfa.engine.sweep import Job
 from dfa.engine.worker import Source, Worker
+from dfa.network import Slice
 from dfa.parallel.placement import place
 from dfa.parallel.world import World
 from dfa.runs.description import Description
 
 _OUTPUTS_A_PASS = 1 << 22
-_SMALL_BATCHES = 1, 8, 48
-"""Small requests have programs of their own, so that one sample does not pay for a tall batch."""
-_WAKING_THREADS = 3
+_SMALL_BATCHES = 8, 48
+"""Small requests have programs of their own, so that a few samples do not pay for a tall batch."""
+_WAKING_THREADS = 10
 """Threads repay waking up for one short launch only on this many times the work that they need in training."""
+_MOVABLE_OFFSET = 4
+"""A larger offset would cost digits, if it were taken away after the sum."""
 
 
 class Predictor:
@@ -54,24 +58,40 @@ class Predictor:
     def single(self, sample: Array) -> Array:
         """The same for one encoded sample in one process, with as little work as possible for each call."""
         if sample.dtype not in self._singles:
-            worker = self.worker(1)
-            self._singles[sample.dtype] = worker.sweeps[0].replayer(sample)
+            self._singles[sample.dtype] = self._lone_worker.sweeps[0].replayer(sample)
         return self._singles[sample.dtype](sample)
 
     def worker(self, rows: int) -> Worker:
         """One for small requests and one for large, since they suit different threads and layouts."""
-        network, large = self._description.network, rows > _SMALL_BATCHES[-1]
+        large = rows > _SMALL_BATCHES[-1]
         if large not in self._workers:
-            work = (
-                network.step_work(240, trains=False) if large else network.step_work(1, trains=False) / _WAKING_THREADS
-            )
             sizes = [self._pass] if large else _SMALL_BATCHES
-            jobs = [Job.forward(network, self._placement, samples, scored=False) for samples in sizes]
-            device = open_device(self._world, self._settings, self._description.formulas(), work, self._say)
-            worker = Worker(
-                self._world, device, jobs, self._description.encoding.device_scaling, self._settings.transport
-            )
-            for name in worker.tensor_names:
-                worker.scatter(name, self._model)
-            self._workers[large] = worker
+            self._workers[large] = self._load(sizes, self._description.encoding.device_scaling, self._model)
         return self._workers[large]
+
+    @cached_property
+    def _lone_worker(self) -> Worker:
+        """The inputs' offsets move into the first bias. A zero then stays a zero, and a device can skip its weights."""
+        model, (scale, offset) = self._model, self._description.encoding.device_scaling
+        assert model
+        if self._description.network.layers[0].window:
+            return self._load([1], np.array([scale, offset]), model)
+        moved = np.where(np.abs(offset) <= _MOVABLE_OFFSET, offset, 0).astype(float)
+
+        def source(name: str, piece: Slice) -> Array:
+            values = model(name, piece)
+            if (name, piece.layer) == ("bias", 0):
+                values = values + np.einsum("ni,i", model("weight", piece), moved)
+            return values
+
+        return self._load([1], np.array([scale, offset - moved]), source)
+
+    def _load(self, sizes: Sequence[int], scaling: Array, model: Source | None) -> Worker:
+        network, large = self._description.network, sizes[-1] > _SMALL_BATCHES[-1]
+        work = network.step_work(min(240, sizes[0]), trains=False) / (1 if large else _WAKING_THREADS)
+        jobs = [Job.forward(network, self._placement, samples, scored=False) for samples in sizes]
+        device = open_device(self._world, self._settings, self._description.formulas(), work, self._say)
+        worker = Worker(self._world, device, jobs, scaling, self._settings.transport)
+        for name in worker.tensor_names:
+            worker.scatter(name, model)
+        return worker

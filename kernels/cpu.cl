@@ -1,6 +1,16 @@
 // The CPU's one kernel. It walks a table of operations for many ticks, so a launch can cover
 // everything that a rank does between two MPI calls: on one host, thousands of steps.
 
+// `count` inputs from `index` on. Only a whole vector is read as one, since the samples have no spare room.
+INLINE vec inputs_at(const Memory *memory, long index, int count) {
+  if (count >= WIDTH)
+    return memory->byte_inputs ? JOIN(convert_, VECTOR(REAL))(VECTOR(vload)(0, memory->inputs + index))
+                               : load((global const real *)memory->inputs + index);
+  Lanes some = {(vec)0};
+  _Pragma("nounroll") for (int i = 0; i < count; i++) some.lane[i] = input_at(memory, index + i);
+  return some.all;
+}
+
 // `a` gives the length of a sample, and the first of its columns to take.
 static void gather(const Memory *memory, global const Op *op, int step) {
   const int columns = op->columns, size = memory->byte_inputs ? 1 : sizeof(real);
@@ -15,9 +25,7 @@ static void gather(const Memory *memory, global const Op *op, int step) {
     int c = 0;
     for (; c + WIDTH <= columns; c += WIDTH) {
       prefetch_line(next + c * size);
-      const vec x = memory->byte_inputs ? JOIN(convert_, VECTOR(REAL))(VECTOR(vload)(0, memory->inputs + start + c))
-                                        : load((global const real *)memory->inputs + start + c);
-      store(out + c, multiply_add(x, load(scale + c), load(offset + c)));
+      store(out + c, multiply_add(inputs_at(memory, start + c, WIDTH), load(scale + c), load(offset + c)));
     }
     prefetch_line(next + (columns - 1) * size);
     for (; c < columns; c++) out[c] = multiply_add(input_at(memory, start + c), scale[c], offset[c]);
@@ -63,6 +71,38 @@ static void transpose(global const real *source, long source_stride, global real
     }
 }
 
+// Like `gather`, but each sample becomes a column.
+static void gather_turned(const Memory *memory, global const Op *op, int step) {
+  const int columns = op->columns, size = memory->byte_inputs ? 1 : sizeof(real);
+  global const real *scale = locate(memory, op->side, step), *offset = scale + op->side.stride;
+  const long first = (long)step * memory->batch + op->first_row, stride = op->out.stride;
+  for (int row = 0; row < op->rows; row += WIDTH) {
+    long starts[WIDTH];
+    for (int i = 0; i < WIDTH; i++) {
+      starts[i] = sample_at(memory, first + row + i) * op->a.stride + op->a.offset;
+      const long later = sample_at(memory, first + row + i + WIDTH) * op->a.stride + op->a.offset;
+      for (int byte = 0; byte < columns * size + 63; byte += 64) prefetch_far(memory->inputs + later * size + byte);
+    }
+    global real *to = locate(memory, op->out, step) + row;
+    for (int c = 0; c < columns; c += WIDTH) {
+      vec square[WIDTH];
+      if (c + WIDTH <= columns) {
+        UNROLL for (int i = 0; i < WIDTH; i++) square[i] = inputs_at(memory, starts[i] + c, WIDTH);
+      } else {
+        vec ends[WIDTH];
+        _Pragma("nounroll") for (int i = 0; i < WIDTH; i++) ends[i] = inputs_at(memory, starts[i] + c, columns - c);
+        UNROLL for (int i = 0; i < WIDTH; i++) square[i] = ends[i];
+      }
+      UNROLL for (int i = 0; i < WIDTH; i++) square[i] = multiply_add(square[i], load(scale + c), load(offset + c));
+      turn(square);
+      UNROLL for (int i = 0; i < WIDTH; i++, to += stride) if (c + i < columns) {
+        prefetch_line(to + WIDTH);
+        store(to, square[i]);
+      }
+    }
+  }
+}
+
 // Samples are turned to lie across a vector's lanes, in the room that `b` gives.
 static void score(const Memory *memory, global const Op *op, int step) {
   global real *z = locate(memory, op->b, step), *error = z + op->columns * WIDTH;
@@ -77,8 +117,8 @@ static void score(const Memory *memory, global const Op *op, int step) {
 #define FOR_ENTRIES(across) for (int row = 0; row < op->rows; row++) for (int c = 0; c < op->columns; c += across)
 
 INLINE void images(const int kind, const Memory *memory, global const Op *op, int step) {
-  const int columns = kind == GATHER_IMAGES ? 1 : op->columns, down = op->picture.places_down, across =
-      op->picture.places_across;
+  const int columns = kind == GATHER_IMAGES ? 1 : op->columns;
+  const int down = op->picture.cells_down, across = op->picture.cells_across;
   for (int image = 0; image < op->rows; image++)
     for (int y = 0; y < down; y++)
       for (int x = 0; x < across; x++)
@@ -101,6 +141,7 @@ kernel void run(MEMORY_PARAMETERS, Launch launch, volatile global int *team_line
         switch (op->kind) {
           case MATMUL: matmul(&memory, op, step); break;
           case GATHER: gather(&memory, op, step); break;
+          case GATHER_TURNED: gather_turned(&memory, op, step); break;
           case SCORE: score(&memory, op, step); break;
           case COMBINE: combine(&memory, op, step); break;
           case DROPOUT: FOR_ENTRIES(WIDTH) drop(&memory, op, step, row, c); break;
@@ -108,10 +149,11 @@ kernel void run(MEMORY_PARAMETERS, Launch launch, volatile global int *team_line
           case GATHER_IMAGES: images(GATHER_IMAGES, &memory, op, step); break;
           case POOL: images(POOL, &memory, op, step); break;
           case UNPOOL: images(UNPOOL, &memory, op, step); break;
+          case ADD_WINNERS: add_winners(&memory, op, step); break;
+          case SETTLE: settle(&memory, op, step); break;
           case TRANSPOSE:
             transpose(locate(&memory, op->a, step), op->a.stride, locate(&memory, op->out, step), op->out.stride,
-                op->rows,
-                      op->columns);
+                      op->rows, op->columns);
             break;
           default: exchange(&memory, op, step, mail, &spent);
         }

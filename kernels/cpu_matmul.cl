@@ -122,6 +122,30 @@ INLINE void panel(Product *p, int rows, const int vectors, const bool gradient) 
   }
 }
 
+// One sample against whole rows of weights. Fetching them takes the time, so it skips those that meet a zero.
+#define TERMS 8
+static void lone_row(const Product *p, int columns) {
+  global const real *a = p->a + p->a_rows[0];
+  global real *out = p->out;
+  for (int c = 0; c < columns; c += WIDTH) store(out + c, load(p->start + c));
+  for (int k = 0; k < p->depth;) {
+    real x[TERMS];
+    global const real *b[TERMS];
+    int count = 0;
+    for (; k < p->depth && count < TERMS; k++) {
+      x[count] = a[p->a_depths[k]], b[count] = p->b + k * p->b_stride;
+      count += x[count] != 0;
+    }
+    for (; count < TERMS; count++) x[count] = 0, b[count] = p->b;
+    for (int c = 0; c < columns; c += WIDTH) {
+      vec sum = load(out + c);
+      UNROLL for (int i = 0; i < TERMS; i++) sum = multiply_add((vec)x[i], load(b[i] + c), sum);
+      store(out + c, sum);
+    }
+  }
+  for (int c = 0; c < columns; c += WIDTH) finish(p->finish, p->activation, load(out + c), out + c, p->side + c);
+}
+
 #define PANEL_CASE(vectors)                                  \
   case vectors:                                              \
     if (p.finish == OPTIMIZE) panel(&p, op->rows, vectors, true); \
@@ -161,5 +185,6 @@ static void matmul(const Memory *memory, global const Op *op, int step) {
     PANEL_CASE(3)
     PANEL_CASE(4)
 #endif
+    default: lone_row(&p, op->columns);
   }
 }

@@ -23,17 +23,17 @@ kernel void entries(MEMORY_PARAMETERS, Launch launch) {
 // A work-item for each place of each image, and in pooling for each channel too.
 kernel void images(MEMORY_PARAMETERS, Launch launch) {
   OPEN_LAUNCH;
-  const int columns = op->kind == GATHER_IMAGES ? 1 : op->columns, across = op->picture.places_across, down =
-      op->picture.places_down;
+  const int columns = op->kind == GATHER_IMAGES ? 1 : op->columns;
+  const int across = op->picture.cells_across, down = op->picture.cells_down;
   const long place = get_global_id(0) / columns, image = place / across / down;
-  if (image < op->rows) visit(op->kind, &memory, op, step, image, place / across % down, place % across,
-      get_global_id(0) % columns);
+  if (image < op->rows)
+    visit(op->kind, &memory, op, step, image, place / across % down, place % across, get_global_id(0) % columns);
 }
 
 // A work-item for each sample.
 kernel void score(MEMORY_PARAMETERS, Launch launch) {
   OPEN_LAUNCH;
   const int row = get_global_id(0);
-  if (row < op->rows) score_samples(&memory, op, step, row, row_of(&memory, op->a, step, row), row_of(&memory,
-      op->out, step, row));
+  if (row < op->rows)
+    score_samples(&memory, op, step, row, row_of(&memory, op->a, step, row), row_of(&memory, op->out, step, row));
 }

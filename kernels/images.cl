@@ -38,52 +38,44 @@ INLINE void gather_pixel(const Memory *memory, global const Op *op, int step, in
     out[c] = inside ? multiply_add(input_at(memory, start + from + c), scale[from + c], offset[from + c]) : 0;
 }
 
-#define FOR_CELL                                \
-  for (int dy = 0; dy < p.cell_height; dy++)    \
-    for (int dx = 0; dx < p.cell_width; dx++)
-#define IN_CELL (corner + (dy * p.width + dx) * stride)
+#define FOR_CELL                                                         \
+  for (int py = y * p.cell_height; py < (y + 1) * p.cell_height; py++) \
+    for (int px = x * p.cell_width; px < (x + 1) * p.cell_width; px++)
+#define AT_CELL(operand) (row_of(memory, operand, step, (image * p.cells_down + y) * p.cells_across + x) + column)
 
-// One pooled pixel. `a` holds the sums, and then their slopes; `side` may take a copy with no border.
-INLINE void pool_pixel(const Memory *memory, global const Op *op, int step, long image, int y, int x, int column) {
+// One cell of the sums in `a`. `start` may take its slope, `b` its winner, and `side` a copy with no border.
+INLINE void pool_cell(const Memory *memory, global const Op *op, int step, long image, int y, int x, int column) {
   const Picture p = op->picture;
-  const long stride = op->a.stride;
-  global real *corner =
-      row_of(memory, op->a, step, (image * p.height + y * p.cell_height) * p.width + x * p.cell_width) + column;
-  vec best = (vec)-INFINITY, best_slope = (vec)0, winner = (vec)0, value, slope;
+  global const real *sums = row_of(memory, op->a, step, image * p.height * p.width) + column;
+  vec best = (vec)-INFINITY, best_slope = (vec)0, value, slope;
+  vec winner = (vec)(real)(y * p.cell_height * p.width + x * p.cell_width);
   FOR_CELL {
-    activate(op->activation, load(IN_CELL), &value, &slope);
+    activate(op->activation, load(sums + (py * p.width + px) * op->a.stride), &value, &slope);
     best_slope = value > best ? slope : best_slope;
-    winner = value > best ? (vec)(real)(dy * p.cell_width + dx) : winner;
+    winner = value > best ? (vec)(real)(py * p.width + px) : winner;
     best = maximum(value, best);
   }
   store(row_of(memory, op->out, step, framed(op, image, y, x)) + column, best);
-  if (op->side.slots)
-    store(row_of(memory, op->side, step, (image * p.cells_down + y) * p.cells_across + x) + column, best);
-  if (op->finish == ACTIVATE_WITH_SLOPE)
-    FOR_CELL store(IN_CELL, winner == (real)(dy * p.cell_width + dx) ? best_slope : (vec)0);
-}
-
-// One cell of δ. Cells that hang over the edge were left out of the pooling, and get no signal.
-INLINE void unpool_cell(const Memory *memory, global const Op *op, int step, long image, int y, int x, int column) {
-  const Picture p = op->picture;
-  const long stride = op->out.stride;
-  const int top = y * p.cell_height, left = x * p.cell_width;
-  global real *corner = row_of(memory, op->out, step, (image * p.height + top) * p.width + left) + column;
-  const bool pooled = y < p.cells_down && x < p.cells_across;
-  const vec signal =
-      pooled ? load(row_of(memory, op->a, step, (image * p.cells_down + y) * p.cells_across + x) + column) : (vec)0;
-  FOR_CELL if (top + dy < p.height && left + dx < p.width) {
-    const vec delta = pooled ? load(IN_CELL) * signal : (vec)0;
-    store(IN_CELL, delta);
-    if (op->side.slots) store(row_of(memory, op->side, step, framed(op, image, top + dy, left + dx)) + column, delta);
+  if (op->side.slots) store(AT_CELL(op->side), best);
+  if (op->start.slots) {
+    store(AT_CELL(op->start), best_slope);
+    store(AT_CELL(op->b), winner);
   }
 }
 
-// Each of the three runs over `places_down` x `places_across` places of each of `rows` images.
+// One cell of the δ in `a`. Pixels beyond the last whole cell are never written, and stay zero.
+INLINE void unpool_cell(const Memory *memory, global const Op *op, int step, long image, int y, int x, int column) {
+  const Picture p = op->picture;
+  const vec delta = load(AT_CELL(op->a)), winner = load(AT_CELL(op->b));
+  global real *out = locate(memory, op->out, step) + column;
+  FOR_CELL store(out + framed(op, image, py, px) * op->out.stride, winner == (real)(py * p.width + px) ? delta : (vec)0);
+}
+
+// Each of the three runs over the cells of each of `rows` images.
 INLINE void visit(const int kind, const Memory *memory, global const Op *op, int step, int image, int y, int x,
                   int column) {
   if (kind == GATHER_IMAGES) gather_pixel(memory, op, step, image, y, x);
-  else if (kind == POOL) pool_pixel(memory, op, step, image, y, x, column);
+  else if (kind == POOL) pool_cell(memory, op, step, image, y, x, column);
   else unpool_cell(memory, op, step, image, y, x, column);
 }
 

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,6 +32,8 @@ class Device(ABC):
     """Bytes."""
     exact_slices = False
     """Whether a neuron's numbers are the same to the bit, however its layer is sliced."""
+    skips_losers = False
+    """Whether it has `AddWinners` and `Settle`."""
     host: Array
     """The arena as the host sees it. `pull` and `push` keep it in step with a device that has its own memory."""
 
@@ -59,9 +62,17 @@ class Device(ABC):
         """The fastest layout for a slice's weights, and for all that has the same columns."""
         return [Panel(width, round_up(width, LINE))]
 
+    def serving_panels(self, inputs: int, width: int, batch: int) -> list[Panel]:
+        """The same for weights that are only read."""
+        return self.panels(inputs, width, batch)
+
     def input_copies(self, inputs: int, width: int, batch: int) -> int:
         """How many copies of a gathered batch the first layer wants. With 0, its matmuls do the gathering."""
         return 1
+
+    def images_at_once(self, numbers: int) -> int:
+        """How many images to convolve before pooling them, where each gives this many sums."""
+        return sys.maxsize
 
     def allocate(self, arena: Arena) -> None:
         """Makes the arena real, filled with zeros. Programs bound to an earlier arena must not run again."""

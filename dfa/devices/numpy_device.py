@@ -145,19 +145,19 @@ class NumpyDevice(Device):
 
     def _pool(self, op: ops.Pool, step: int) -> None:
         values, slopes = self.formulas.activations[op.activation](self._images(op.sums, op.grid, step))
-        largest, winners = numpy_images.pool(values, op.cell)
+        winners = numpy_images.pool(values, op.cell)
+        largest = numpy_images.take(values, winners)
         self._put(op.out, step, numpy_images.framed(largest, op.frame))
         if op.kept:
             self._put(op.kept, step, largest)
-        if op.trains:
-            self._put(op.sums, step, winners * slopes)
+        if op.slopes and op.winners:
+            self._put(op.slopes, step, numpy_images.take(np.broadcast_to(slopes, values.shape), winners))
+            self._put(op.winners, step, winners)
 
     def _unpool(self, op: ops.Unpool, step: int) -> None:
-        signal = self._images(op.signal, (op.grid[0] // op.cell[0], op.grid[1] // op.cell[1]), step)
-        delta = self._images(op.delta, op.grid, step) * numpy_images.unpool(signal, op.grid, op.cell)
-        self._put(op.delta, step, delta)
-        if op.spread:
-            self._put(op.spread, step, numpy_images.framed(delta, op.frame))
+        cells = op.grid[0] // op.cell[0], op.grid[1] // op.cell[1]
+        delta, winners = (self._images(view, cells, step) for view in (op.delta, op.winners))
+        self._put(op.out, step, numpy_images.framed(numpy_images.unpool(delta, winners, op.grid), op.frame))
 
     def _permute(self, op: ops.Permute, step: int) -> None:
         source = self._at(op.source, step).reshape(-1, op.taps, len(op.source.columns))

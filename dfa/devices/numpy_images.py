@@ -33,16 +33,24 @@ def moved(images: Array, moves: Array) -> Array:
     return result
 
 
-def pool(values: Array, cell: Pair) -> tuple[Array, Array]:
-    """The largest of each cell, and a mask of where it was. The first of equals wins."""
+def pool(values: Array, cell: Pair) -> Array:
+    """The number of each cell's largest pixel within its image, in each channel. The first of equals wins."""
     height, width = values.shape[1] // cell[0], values.shape[2] // cell[1]
     corners = [np.s_[:, y : height * cell[0] : cell[0], x : width * cell[1] : cell[1]] for y, x in np.ndindex(cell)]
-    rivals = np.stack([values[corner] for corner in corners])
-    mask, winners = np.zeros(values.shape, bool), rivals.argmax(axis=0)
-    for index, corner in enumerate(corners):
-        mask[corner] = winners == index
-    return rivals.max(axis=0), mask
+    down, across = np.divmod(np.stack([values[corner] for corner in corners]).argmax(axis=0), cell[1])
+    ys, xs = np.indices((height, width))[..., None]
+    return np.asarray((ys * cell[0] + down) * values.shape[2] + xs * cell[1] + across)
 
 
-def unpool(signal: Array, grid: Pair, cell: Pair) -> Array:
-    return framed(signal.repeat(cell[0], axis=1).repeat(cell[1], axis=2), Frame(grid))
+def take(images: Array, winners: Array) -> Array:
+    return np.take_along_axis(_pixels(images), _pixels(winners), 1).reshape(winners.shape)
+
+
+def unpool(delta: Array, winners: Array, grid: Pair) -> Array:
+    result = np.zeros((len(delta), *grid, delta.shape[3]), delta.dtype)
+    np.put_along_axis(_pixels(result), _pixels(winners).astype(int), _pixels(delta), 1)
+    return result
+
+
+def _pixels(images: Array) -> Array:
+    return images.reshape(len(images), -1, images.shape[3])

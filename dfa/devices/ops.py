@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, NamedTuple
 
-from dfa.devices.memory import View
+from dfa.devices.memory import Tensor, View
 from dfa.network import Pair
 
 
@@ -49,6 +49,13 @@ class Optimize:
     room: View | None = None
     """Where a device may keep partial sums, if the batch is very tall. Otherwise no gradient is ever stored."""
 
+    def cut(self, rows: range | None, columns: range | None) -> Optimize:
+        state = tuple(view.cut(rows, columns) for view in self.state)
+        return Optimize(state, self.factors, self.room and self.room.cut(rows, columns))
+
+
+Epilogue = Activate | Scale | Optimize
+
 
 @dataclass(frozen=True)
 class Matmul(Op):
@@ -58,7 +65,7 @@ class Matmul(Op):
     a: View
     b: View
     start: View | None = None
-    finish: Activate | Scale | Optimize | None = None
+    finish: Epilogue | None = None
     scaling: View | None = None
     """If given, `a` is not stored. It stands for the step's samples, which the device gathers as it needs them."""
     READ = "a", "b", "start"
@@ -74,10 +81,8 @@ class Matmul(Op):
         match finish:
             case Activate(activation, View() as slope):
                 finish = Activate(activation, slope.cut(rows, columns))
-            case Optimize(state, factors, room):
-                finish = Optimize(
-                    tuple(view.cut(rows, columns) for view in state), factors, room and room.cut(rows, columns)
-                )
+            case Optimize():
+                finish = finish.cut(rows, columns)
         start = self.start and self.start.cut(rows if len(self.start.rows) > 1 else None, columns)
         return Matmul(
             self.out.cut(rows, columns),
@@ -194,32 +199,74 @@ class Dropout(RowOp):
 class Pool(RowOp):
     """Activates a convolution's sums, a row a pixel, and puts the largest of each cell in `out`'s frame, and in `kept`.
 
-    When training, each sum is replaced by its slope if it was the largest, and by zero if not.
+    When training, each cell also leaves its winner's slope, and that pixel's number within the image.
     """
 
     sums: View
     out: View
     kept: View | None
+    slopes: View | None
+    winners: View | None
     activation: str
-    trains: bool
     grid: Pair
     cell: Pair
     frame: Frame
-    WRITTEN = "sums", "out", "kept"
+    READ = ("sums",)
+    WRITTEN = "out", "kept", "slopes", "winners"
 
 
 @dataclass(frozen=True)
 class Unpool(RowOp):
-    """delta = delta ⊙ the signal of its cell. `spread` gets a copy, in a frame."""
+    """Gives each cell's δ to its winner, in `out`'s frame. The other pixels get zero."""
 
+    out: View
     delta: View
-    signal: View
-    spread: View | None
+    winners: View
     grid: Pair
     cell: Pair
     frame: Frame
-    READ = ("signal",)
-    WRITTEN = "delta", "spread"
+    READ = "delta", "winners"
+    WRITTEN = ("out",)
+
+
+RUN_GROUP = 5
+"""`AddWinners` reads a patch in runs of one cache line, and takes a multiple of this many."""
+
+
+@dataclass(frozen=True)
+class AddWinners(Op):
+    """patchesᵀ @ the unpooled δ, without its zeros. Only for devices that skip losers.
+
+    `sums` has a row for each channel, in an order of the device's own. It is added to, unless `fresh`.
+    """
+
+    sums: View
+    patches: View
+    delta: View
+    winners: View
+    fresh: bool
+    READ = "patches", "delta", "winners"
+    WRITTEN = ("sums",)
+
+    def part(self, channels: range) -> AddWinners:
+        delta, winners = self.delta.cut(None, channels), self.winners.cut(None, channels)
+        return replace(self, sums=self.sums.cut(channels), delta=delta, winners=winners)
+
+
+@dataclass(frozen=True)
+class Settle(Op):
+    """out = finish(the gradient that `AddWinners` left in `sums`)."""
+
+    out: View
+    sums: View
+    patches: Tensor
+    finish: Optimize | None
+    READ = ("sums",)
+    WRITTEN = ("out",)
+
+    def cut(self, rows: range | None, columns: range | None) -> Settle:
+        finish = self.finish and self.finish.cut(rows, columns)
+        return replace(self, out=self.out.cut(rows, columns), sums=self.sums.cut(columns), finish=finish)
 
 
 @dataclass(frozen=True)

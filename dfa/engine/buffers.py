@@ -18,7 +18,7 @@ class Buffers:
 
     def __init__(self, schedule: Schedule, rank: int, device: Device, arena: Arena, steps: int) -> None:
         """`steps` is the most in one pass over the data."""
-        self.schedule, self._device, self._arena, self._steps = schedule, device, arena, steps
+        self.schedule, self.device, self._arena, self._steps = schedule, device, arena, steps
         self._network, self._ring = schedule.network, ring_slots(schedule, rank)
         self._views: dict[Hashable, View] = {}
         self.rates: set[tuple[float, float]] = set()
@@ -46,7 +46,7 @@ class Buffers:
         if window:
             channels = inputs // math.prod(window.image)
             return self._reserved("input", batch * self._network.pixels(0), [Panel(channels, channels)], self._ring)
-        copies = 1 if moved else self._device.input_copies(inputs, piece.width, batch)
+        copies = 1 if moved else self.device.input_copies(inputs, piece.width, batch)
         return self._reserved("input", batch, [Panel(inputs, row_stride(inputs))], self._ring, copies)
 
     def output(self, layer: int) -> View:
@@ -68,19 +68,26 @@ class Buffers:
         return self._message(("back", source, target), Value("back", 0, source, target))
 
     def delta(self, piece: Slice) -> View:
-        """δa. In a hidden layer the forward pass leaves f'(a) here, and the feedback multiplies it in place."""
+        """δa. In a hidden layer the forward pass leaves f'(a) here, and the feedback multiplies it in place.
+
+        A convolution has it only for the winner of each pooling cell.
+        """
         schedule, layer = self.schedule, self._network.layers[piece.layer]
         if piece.layer == self._network.last:
             return self.error().cut(None, piece.neurons)
-        panels = _one_block(piece) if layer.window else self._device.panels(layer.inputs, piece.width, schedule.batch)
+        panels = _one_block(piece) if layer.window else self.device.panels(layer.inputs, piece.width, schedule.batch)
         if schedule.route == "layerwise":  # there it is also a left-hand matrix, whose blocks must share a stride
             panels = [panel._replace(stride=max(each.stride for each in panels)) for panel in panels]
-        return self._reserved(("delta", piece), schedule.batch * layer.positions, panels, schedule.lag(piece.layer) + 1)
+        return self._reserved(("delta", piece), schedule.batch * layer.kept, panels, schedule.lag(piece.layer) + 1)
 
-    def pooled(self, name: str, piece: Slice, ring: bool = False) -> View:
+    def pooled(self, name: str, piece: Slice) -> View:
         """For a convolution: something with the shape of its output, and no border."""
         rows = self.schedule.batch * self._network.layers[piece.layer].kept
-        return self._reserved((name, piece), rows, _one_block(piece), self._ring if ring else 1)
+        return self._reserved((name, piece), rows, _one_block(piece), self.schedule.lag(piece.layer) + 1)
+
+    def unpooled(self, name: str, piece: Slice, rows: int) -> View:
+        """For a convolution: room for some pixels, which lasts only within a task."""
+        return self._reserved((name, piece), rows, _one_block(piece), 1)
 
     def flat(self, images: View) -> View:
         """The same memory, with a sample's pixels along one row."""
@@ -97,14 +104,14 @@ class Buffers:
 
     def ones(self) -> View:
         """The input that a bias multiplies."""
-        return self._table("ones", self.schedule.batch * max(layer.positions for layer in self._network.layers), 1, 1)
+        return self._table("ones", self.schedule.batch * max(layer.kept for layer in self._network.layers), 1, 1)
 
     def scaling(self) -> View:
         return self._table("scaling", 2, self._network.inputs, 1)
 
     def factors(self, rate: float, decay: float) -> View:
         self.rates.add((rate, decay))
-        return self._table(("factors", rate, decay), 1, max(1, len(self._device.formulas.factors.outputs)), self._steps)
+        return self._table(("factors", rate, decay), 1, max(1, len(self.device.formulas.factors.outputs)), self._steps)
 
     def keys(self) -> View:
         """A random number for each step's dropout."""

@@ -3,36 +3,76 @@
 import math
 from collections.abc import Iterator
 
-from dfa.devices.memory import View
-from dfa.devices.ops import Frame, Matmul, Op, Permute, Pool, Unpool
+from dfa.devices.memory import LINE, View, ceil_div, round_up
+from dfa.devices.ops import RUN_GROUP, AddWinners, Frame, Matmul, Op, Permute, Pool, Unpool
 from dfa.engine.buffers import Buffers
+from dfa.engine.parameters import Parameters
+from dfa.formulas.rules import RULES
 from dfa.network import Slice, Window
 
+_MOST_GROUPS = 32
 
-def pool(buffers: Buffers, piece: Slice, rows: range, trains: bool, keeps: bool) -> Pool:
-    """The output goes straight into the padded image that the next layer reads."""
-    network = buffers.schedule.network
+
+def forward(buffers: Buffers, piece: Slice, rows: range, patches: View, own: Parameters) -> Iterator[Op]:
+    """A few images at a time, so that their sums are pooled while still in the cache.
+
+    The output goes straight into the padded image that the next layer reads.
+    """
+    schedule, network = buffers.schedule, buffers.schedule.network
     layer, reader = network.layers[piece.layer], network.reading(piece.layer + 1)
     assert layer.window and layer.activation and reader
-    return Pool(
-        buffers.of_samples(buffers.delta(piece), rows),
-        buffers.of_samples(buffers.output(piece.layer).cut(None, piece.neurons), rows),
-        buffers.of_samples(buffers.pooled("kept", piece, ring=True), rows) if keeps else None,
-        layer.activation,
-        trains,
-        layer.window.grid,
-        layer.window.pool,
-        Frame(reader.padded, reader.padding),
-        samples=rows,
-    )
+    fitting = buffers.device.images_at_once(layer.positions * round_up(piece.width, LINE))
+    count = min(schedule.batch, fitting * ceil_div(schedule.batch, fitting * _MOST_GROUPS))
+    room = buffers.unpooled("sums", piece, count * layer.positions)
+    out = buffers.output(piece.layer).cut(None, piece.neurons)
+    kept = buffers.pooled("kept", piece) if schedule.rule and RULES[schedule.rule].learns_feedback else None
+    slopes, winners = (buffers.delta(piece), buffers.pooled("winners", piece)) if schedule.rule else (None, None)
+    for first in range(0, len(rows), count):
+        group = rows[first : first + count]
+        sums = room.cut(range(len(group) * layer.positions))
+        yield Matmul(sums, buffers.of_samples(patches, group), own.weight.values, own.bias.values)
+        yield Pool(
+            sums,
+            buffers.of_samples(out, group),
+            kept and buffers.of_samples(kept, group),
+            slopes and buffers.of_samples(slopes, group),
+            winners and buffers.of_samples(winners, group),
+            layer.activation,
+            layer.window.grid,
+            layer.window.pool,
+            Frame(reader.padded, reader.padding),
+            samples=group,
+        )
 
 
-def unpool(buffers: Buffers, piece: Slice, rows: range, signal: View, spreads: bool = False) -> Unpool:
+def skips_losers(buffers: Buffers, piece: Slice) -> bool:
+    """Whether `add_winners` beats a matmul: most pixels must lose, and a patch's runs must be well filled.
+
+    The two add in different orders, so the choice must not depend on how layers are sliced.
+    """
+    layer = buffers.schedule.network.layers[piece.layer]
+    if not (layer.window and buffers.device.skips_losers):
+        return False
+    run = layer.inputs // (math.prod(layer.window.kernel) if piece.layer else layer.window.kernel[0])
+    return math.prod(layer.window.pool) >= 4 and run >= 12
+
+
+def add_winners(buffers: Buffers, piece: Slice, rows: range, patches: View) -> AddWinners:
+    images, window = patches.tensor.base, patches.tensor.window
+    assert images and window
+    runs = math.prod(window.kernel) * sum(ceil_div(len(block.columns), LINE) for block in images.blocks)
+    sums = buffers.scratch(("winner sums", piece), piece.width, round_up(runs, RUN_GROUP) * LINE)
+    return AddWinners(sums, patches, *_cells(buffers, piece, rows), fresh=rows.start == 0)
+
+
+def unpool(buffers: Buffers, piece: Slice, rows: range, frame: Frame | None = None) -> Unpool:
+    """δa for every pixel, perhaps within a frame."""
     window = buffers.schedule.network.layers[piece.layer].window
     assert window
-    spread = buffers.of_samples(_spread(buffers, piece, window), rows) if spreads else None
-    delta, own = buffers.of_samples(buffers.delta(piece), rows), buffers.of_samples(signal, rows)
-    return Unpool(delta, own, spread, window.grid, window.pool, _frame(window), samples=rows)
+    frame = frame or Frame(window.grid)
+    whole = buffers.unpooled(str(frame), piece, buffers.schedule.batch * math.prod(frame.size))
+    out = buffers.of_samples(whole, rows)
+    return Unpool(out, *_cells(buffers, piece, rows), window.grid, window.pool, frame, samples=rows)
 
 
 def pass_back(buffers: Buffers, piece: Slice, target: Slice, rows: range, weight: View) -> Iterator[Op]:
@@ -45,7 +85,8 @@ def pass_back(buffers: Buffers, piece: Slice, target: Slice, rows: range, weight
         turned = buffers.scratch(("turned", piece, target), piece.width * taps, target.width)
         stride = turned.tensor.blocks[0].stride
         first, steps = (taps - 1) * stride, (1, -stride, taps * stride)
-        left = buffers.patches(_spread(buffers, piece, window), Window(_frame(window).size, window.kernel))
+        yield (spread := unpool(buffers, piece, rows, _frame(window)))
+        left = buffers.patches(spread.out.tensor.whole, Window(spread.frame.size, window.kernel))
     else:  # a dense layer: its columns change from channel-first order to that of the stored image
         pixel, out = out.tensor.blocks[0].stride, buffers.flat(out)
         turned = buffers.scratch(("turned", piece, target), piece.width, out.shape[1])
@@ -66,5 +107,6 @@ def _frame(window: Window) -> Frame:
     )
 
 
-def _spread(buffers: Buffers, piece: Slice, window: Window) -> View:
-    return buffers.scratch(("spread", piece), buffers.schedule.batch * math.prod(_frame(window).size), piece.width)
+def _cells(buffers: Buffers, piece: Slice, rows: range) -> tuple[View, View]:
+    """Their δa and their winners."""
+    return buffers.of_samples(buffers.delta(piece), rows), buffers.of_samples(buffers.pooled("winners", piece), rows)

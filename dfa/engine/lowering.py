@@ -4,7 +4,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dfa.devices.memory import View
-from dfa.devices.ops import Activate, Combine, Dropout, Frame, Gather, GatherImages, Matmul, Op, Optimize, Scale, Score
+from dfa.devices.ops import (
+    Activate,
+    Combine,
+    Dropout,
+    Frame,
+    Gather,
+    GatherImages,
+    Matmul,
+    Op,
+    Optimize,
+    Scale,
+    Score,
+    Settle,
+)
 from dfa.engine import convolution
 from dfa.engine.buffers import Buffers
 from dfa.engine.parameters import Parameters, Trained
@@ -47,11 +60,10 @@ class Lowering:
         buffers, layer, own = self._buffers, self._network.layers[piece.layer], self._parameters[piece]
         if piece.layer == 0:
             yield from self._gather(piece, rows)
-        below, trains = self._input(piece, rows), self._schedule.rule is not None
         if layer.window:
-            yield Matmul(self._delta(piece, rows), below, own.weight.values, own.bias.values)
-            yield convolution.pool(buffers, piece, rows, trains, self._rule.learns_feedback)
+            yield from convolution.forward(buffers, piece, rows, self._input(piece), own)
             return
+        below, trains = buffers.of_samples(self._input(piece), rows), self._schedule.rule is not None
         out = buffers.output(piece.layer).cut(rows, piece.neurons)
         finish = Activate(layer.activation, self._delta(piece, rows) if trains else None) if layer.activation else None
         yield Matmul(out, below, own.weight.values, own.bias.values, finish, self._scaling(below))
@@ -92,33 +104,41 @@ class Lowering:
         if own.feedback and self._rule.route == "direct":
             outputs, error = self._network.outputs, buffers.error().cut(rows)
             signal = error.cut(None, range(outputs, 2 * outputs)) if self._rule.signal else error
-            if self._network.layers[piece.layer].window:
-                projected = buffers.pooled("signal", piece)
-                yield Matmul(buffers.flat(projected).cut(rows), signal, own.feedback.values)
-                yield convolution.unpool(buffers, piece, rows, projected)
-            else:
-                # Direct Feedback Alignment: δa = (B e) ⊙ f'(a), where `delta` holds f'(a) until now.
-                yield Matmul(delta, signal, own.feedback.values, None, Scale())
+            # Direct Feedback Alignment: δa = (B e) ⊙ f'(a), where the buffer holds f'(a) until now.
+            yield Matmul(self._by_sample(piece, buffers.delta(piece), rows), signal, own.feedback.values, None, Scale())
             if self._rule.learns_feedback:
                 yield self._step(own.feedback, piece, rows, signal, self._own_output(piece, rows))
 
         # The gradients of b and W are δa and δa h_belowᵀ.
         yield self._step(own.bias, piece, rows, buffers.ones().cut(range(len(delta.rows))), delta)
-        yield self._step(own.weight, piece, rows, self._input(piece, rows), delta)
+        below, layer = buffers.of_samples(self._input(piece), rows), self._network.layers[piece.layer]
+        if convolution.skips_losers(buffers, piece):
+            yield (added := convolution.add_winners(buffers, piece, rows, below))
+            if rows.stop == self._schedule.batch:
+                out, finish = self._ending(own.weight, piece, rows)
+                yield Settle(out, added.sums, below.tensor, finish)
+            return
+        if layer.kept < layer.positions:
+            yield (unpooled := convolution.unpool(buffers, piece, rows))
+            delta = unpooled.out
+        yield self._step(own.weight, piece, rows, below, delta)
 
     def _step(self, trained: Trained, piece: Slice, rows: range, inputs: View, delta: View) -> Matmul:
         """Micro-batches add inputsᵀ delta to a sum, and the last of them steps the optimizer."""
-        buffers, learning = self._buffers, self._learning
-        so_far = buffers.gradient(trained.values) if rows.start else None
+        so_far = self._buffers.gradient(trained.values) if rows.start else None
+        out, finish = self._ending(trained, piece, rows)
+        if finish and len(delta.rows) > TALLEST:
+            finish = replace(finish, room=self._buffers.gradient(trained.values))
+        return Matmul(out, inputs.T, delta, so_far, finish, self._scaling(inputs))
+
+    def _ending(self, trained: Trained, piece: Slice, rows: range) -> tuple[View, Optimize | None]:
+        """Where the gradient up to these rows goes: into a step of the weights, or into its buffer."""
+        learning, own = self._learning, self._parameters[piece]
         if rows.stop < self._schedule.batch or not learning.rates:
-            return Matmul(buffers.gradient(trained.values), inputs.T, delta, so_far, None, self._scaling(inputs))
-        own = self._parameters[piece]
+            return self._buffers.gradient(trained.values), None
         rate = learning.rates[piece.layer] * (learning.feedback_rate if trained is own.feedback else 1)
-        factors = buffers.factors(rate, learning.decay * (trained is not own.bias))
-        room = buffers.gradient(trained.values) if len(delta.rows) > TALLEST else None
-        return Matmul(
-            trained.values, inputs.T, delta, so_far, Optimize(trained.state, factors, room), self._scaling(inputs)
-        )
+        factors = self._buffers.factors(rate, learning.decay * (trained is not own.bias))
+        return trained.values, Optimize(trained.state, factors)
 
     def _backward(self, piece: Slice, rows: range) -> Iterator[Op]:
         """Backprop: δa = (W_aboveᵀ δa_above) ⊙ f'(a). Each slice above contributes a term of the product."""
@@ -128,13 +148,9 @@ class Lowering:
             total, *others = (buffers.passed_back(source, piece) for source in layers[piece.layer + 1])
             own_rows = buffers.of_samples(total, rows)
             yield from (Combine(own_rows, buffers.of_samples(other, rows), "add", samples=rows) for other in others)
-            if self._network.layers[piece.layer].window:
-                yield convolution.unpool(buffers, piece, rows, total, spreads=piece.layer > 0)
-            else:
-                for block in delta.blocks():
-                    yield Combine(
-                        delta.cut(None, block.columns), own_rows.cut(None, block.columns), "multiply", samples=rows
-                    )
+            for block in delta.blocks():
+                part, factor = delta.cut(None, block.columns), own_rows.cut(None, block.columns)
+                yield Combine(part, factor, "multiply", samples=rows)
         weight = own.backward.values if own.backward and self._rule.mirrored else own.weight.values
         for target in layers[piece.layer - 1] if piece.layer else []:
             if self._network.layers[target.layer].window:
@@ -149,17 +165,19 @@ class Lowering:
         involved = piece, *self._schedule.placement.layers[piece.layer + 1]
         return not self._network.layers[piece.layer].window and all(each in self._parameters for each in involved)
 
-    def _input(self, piece: Slice, rows: range) -> View:
-        buffers = self._buffers
-        stored = (
-            buffers.output(piece.layer - 1) if piece.layer else buffers.samples(piece, bool(self._learning.moved_image))
-        )
-        return buffers.of_samples(buffers.patches(stored, self._network.reading(piece.layer)), rows)
+    def _input(self, piece: Slice) -> View:
+        buffers, moved = self._buffers, bool(self._learning.moved_image)
+        stored = buffers.output(piece.layer - 1) if piece.layer else buffers.samples(piece, moved)
+        return buffers.patches(stored, self._network.reading(piece.layer))
 
     def _own_output(self, piece: Slice, rows: range) -> View:
         if self._network.layers[piece.layer].window:
-            return self._buffers.flat(self._buffers.pooled("kept", piece, ring=True)).cut(rows)
+            return self._by_sample(piece, self._buffers.pooled("kept", piece), rows)
         return self._buffers.output(piece.layer).cut(rows, piece.neurons)
+
+    def _by_sample(self, piece: Slice, view: View, rows: range) -> View:
+        """With one row for each sample, even in a convolution."""
+        return (self._buffers.flat(view) if self._network.layers[piece.layer].window else view).cut(rows)
 
     def _delta(self, piece: Slice, rows: range) -> View:
         return self._buffers.of_samples(self._buffers.delta(piece), rows)

@@ -45,9 +45,8 @@ class Parameters:
         def reserve(rows: int, panels: list[Panel], states: int) -> Trained:
             return Trained(arena.panelled(rows, panels), tuple(arena.panelled(rows, panels) for _ in range(states)))
 
-        # Weights that are only read cost nothing to share, so threads then take a tall batch by rows.
-        rows = schedule.batch * layer.positions if schedule.rule or schedule.batch < 100 else 1 << 30
-        panels = device.panels(layer.inputs, piece.width, rows)
+        lay_out = device.panels if schedule.rule else device.serving_panels
+        panels = lay_out(layer.inputs, piece.width, schedule.batch * layer.positions)
         stacked = reserve(layer.inputs + 1, panels, states)
         self.weight, self.bias = stacked.rows(range(layer.inputs)), stacked.rows(range(layer.inputs, layer.inputs + 1))
         self.backward = reserve(layer.inputs, panels, 0) if rule.mirrored and piece.layer else None

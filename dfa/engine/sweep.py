@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dfa.devices import numpy_images
 from dfa.devices.base import Array, Device
 from dfa.devices.memory import Arena, View, ceil_div, even_parts
 from dfa.engine.buffers import Buffers
@@ -123,6 +124,20 @@ class Sweep:
         views = [getattr(self.buffers, name)() for name in ("scores", "predictions") if self.buffers.has(name)]
         rows = np.hstack([self._device.read_steps(view, steps) for view in views])
         return rows[: len(self._order) - steps.start * self.schedule.batch]
+
+    def last_delta(self, piece: Slice, samples: int) -> Array:
+        """δa in the last step of a pass over this many samples. A convolution has a row for each pixel."""
+        buffers, window = self.buffers, self.schedule.network.layers[piece.layer].window
+        step, row = divmod(samples - 1, self.schedule.batch)
+
+        def read(view: View) -> Array:
+            return self._device.read(buffers.of_samples(view, range(row + 1)), step % view.tensor.slots)
+
+        if not window:
+            return read(buffers.delta(piece))
+        views = buffers.delta(piece), buffers.pooled("winners", piece)
+        delta, winners = (read(view).reshape(-1, *window.pooled, piece.width) for view in views)
+        return numpy_images.unpool(delta, winners, window.grid).reshape(-1, piece.width)
 
     def _fill(self, table: View, rows: Array) -> None:
         self._device.write_steps(table, range(len(rows) // len(table.rows)), rows)

@@ -1,4 +1,7 @@
-"""JAX: a whole epoch is one `jit` of a `scan`, with its state donated."""
+"""JAX: a whole epoch is one `jit` of a `scan`, with its state donated.
+
+XLA's CPU backend runs a convolution many times slower inside a loop, so there each step is a call of its own.
+"""
 
 import math
 from collections.abc import Callable
@@ -27,6 +30,7 @@ class Jax(Contestant):
         self._feedback = [jnp.array(matrix.T) for matrix in task.feedback()]
         self._inputs = task.scaled(task.images)
         self._scan = jax.jit(lambda state, b, xs: jax.lax.scan(partial(self._step, b), state, xs), donate_argnums=0)
+        self._once = jax.jit(self._step, donate_argnums=1)
 
     def _layer(self, layer: Any, x: Any, last: bool) -> Any:
         w, b = layer
@@ -77,7 +81,13 @@ class Jax(Contestant):
         def run() -> None:
             self._state, _ = jax.block_until_ready(self._scan(self._state, self._feedback, batches))
 
-        return run
+        def run_stepwise() -> None:
+            for batch in steps:
+                self._state, _ = self._once(self._feedback, self._state, batch)
+            jax.block_until_ready(self._state)
+
+        steps = jax.block_until_ready(list(zip(*batches, strict=True))) if task.workload.convolutions else []
+        return run_stepwise if steps else run
 
     def predictor(self, images: Array) -> Callable[[], Array]:
         forward, inputs = jax.jit(lambda params, x: self._forward(params, x)[-1]), jnp.array(self._task.scaled(images))

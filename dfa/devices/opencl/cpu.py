@@ -1,5 +1,6 @@
 """The OpenCL device for CPUs: one kernel, working in the host's own memory."""
 
+import mmap
 import platform
 import sys
 from collections.abc import Sequence
@@ -8,9 +9,9 @@ from contextlib import nullcontext
 import numpy as np
 
 from dfa.devices.base import Array, Program
-from dfa.devices.memory import Arena, Panel
+from dfa.devices.memory import LINE, Arena, Panel
 from dfa.devices.opencl.cpu_lanes import CpuShape
-from dfa.devices.opencl.cpu_plan import Planner
+from dfa.devices.opencl.cpu_plan import LEFT_BLOCK, Planner
 from dfa.devices.opencl.cpu_team import Team
 from dfa.devices.opencl.device import OpenclDevice, set_launch
 from dfa.devices.opencl.records import pack_launch
@@ -20,22 +21,25 @@ from dfa.formulas.traced import Formulas
 
 
 class CpuDevice(OpenclDevice):
+    skips_losers = True
+
     def __init__(self, device: cl.Device, formulas: Formulas, precision: str, threads: int) -> None:
         super().__init__(device, formulas, precision)
         self.threads = min(threads, device.max_compute_units)
         self._team = Team(self.threads)
         self._shape = CpuShape.of(vector_bytes(device), self.dtype.itemsize, self.threads)
-        self._team_lines = np.zeros((2 + self.threads) * COUNTER_INTS, np.int32)
+        self._team_lines = np.frombuffer(mmap.mmap(-1, 4 * (2 + self.threads) * COUNTER_INTS, flags=mmap.MAP_PRIVATE), np.int32)
         (self._kernel,) = self._build(
-            ["cpu_matmul.cl", "cpu_team.cl", "cpu_mail.cl", "cpu.cl"],
+            ["cpu_matmul.cl", "cpu_pooled.cl", "cpu_team.cl", "cpu_mail.cl", "cpu.cl"],
             ["run"],
             WIDTH=self._shape.width,
             PANEL=self._shape.panel,
             NATIVE=is_pocl(device),
             LINUX=sys.platform == "linux",
+            LINE=LINE,
             LINE_INTS=COUNTER_INTS,
         )
-        self._team_buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, self._team_lines.nbytes)
+        self._team_buffer = self._wrap(self._team_lines, cl.mem_flags.READ_WRITE)
         self._clock = np.zeros(3, np.int64)  # ticks in all, copying mail, and waiting for it
         self._clock_buffer = cl.Buffer(self._context, cl.mem_flags.COPY_HOST_PTR, hostbuf=self._clock)
         for index, buffer in enumerate([self._team_buffer, self._nothing, self._clock_buffer], 7):
@@ -46,11 +50,17 @@ class CpuDevice(OpenclDevice):
     def panels(self, inputs: int, width: int, batch: int) -> list[Panel]:
         return self._shape.panels(inputs, width, batch)
 
+    def serving_panels(self, inputs: int, width: int, batch: int) -> list[Panel]:
+        return self._shape.serving_panels(inputs, width, batch)
+
     def input_copies(self, inputs: int, width: int, batch: int) -> int:
         """A thread gathers samples faster than it could fetch them from another. A large batch goes block by block."""
         if batch * inputs > 1 << 15:
             return 0
         return self.threads if any(panel.lane for panel in self.panels(inputs, width, batch)) else 1
+
+    def images_at_once(self, numbers: int) -> int:
+        return self.threads * max(1, LEFT_BLOCK // numbers)
 
     def allocate(self, arena: Arena) -> None:
         self._planner = Planner(self._shape, self._encoder, arena)
@@ -84,7 +94,7 @@ class CpuDevice(OpenclDevice):
             )
             size = min(lanes, self._team.size)
             if size > 1:
-                cl.enqueue_copy(queue, self._team_buffer, self._team_lines, is_blocking=False)
+                self._team_lines.fill(0)
             # Short launches and lone ones say nothing about the cores that a team would get.
             with self._team if lanes == self.threads > 1 and end_tick - first_tick > 4 else nullcontext():
                 launch(queue, kernel, (size,), (1,))

@@ -6,13 +6,15 @@ outweighs the weights, lanes take rows instead. Small operations stay on lane 0.
 
 from __future__ import annotations
 
+import math
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from dfa.devices.memory import LINE, Panel, Tensor, View, ceil_div, even_parts, round_up
-from dfa.devices.ops import Dropout, Exchange, Gather, GatherImages, Matmul, Op, RowOp, Score
+from dfa.devices.ops import AddWinners, Dropout, Exchange, Gather, GatherImages, Matmul, Op, RowOp, Score, Settle
 
 WORTH_A_LANE = 110_000
 """Multiply-adds that repay the cost of moving a lane's results to another core."""
@@ -42,15 +44,24 @@ class CpuShape:
         return max(1, min(self.lanes, work // WORTH_A_LANE))
 
     def panels(self, inputs: int, width: int, batch: int) -> list[Panel]:
-        """Lane 0 has odd jobs too, so it gets one of the smaller shares."""
+        return [
+            Panel(len(panel), round_up(len(panel), self.width), lane)
+            for lane, share in self._owned(inputs, width, batch)
+            for panel in self.tiles(share)
+        ]
+
+    def serving_panels(self, inputs: int, width: int, batch: int) -> list[Panel]:
+        """Sharing such weights costs nothing, so lanes take a tall batch by rows. A lone sample wants long rows."""
+        if batch > 1:
+            return self.panels(inputs, width, batch if batch < 100 else sys.maxsize)
+        return [Panel(len(share), round_up(len(share), LINE), lane) for lane, share in self._owned(inputs, width, 1)]
+
+    def _owned(self, inputs: int, width: int, batch: int) -> Iterator[tuple[int, range]]:
+        """Each lane's columns. Lane 0 has odd jobs too, so it gets one of the smaller shares."""
         lanes = self.sharers((batch + 8) * inputs * width)
         most = max(1, min(ceil_div(width, self.line), lanes * width // batch))
         owners = max(count for count in range(1, lanes + 1) if count <= most and lanes - lanes % count >= 0.8 * lanes)
-        return [
-            Panel(len(panel), round_up(len(panel), self.width), owners - 1 - index)
-            for index, share in enumerate(even_parts(range(width), owners, self.line))
-            for panel in self.tiles(share)
-        ]
+        return zip(reversed(range(owners)), even_parts(range(width), owners, self.line), strict=True)
 
     def tiles(self, columns: range) -> list[range]:
         return even_parts(columns, ceil_div(len(columns), self.panel * self.width), self.width)
@@ -64,8 +75,14 @@ def shares(op: Op, shape: CpuShape) -> list[Share]:
             return [(lane, op) for lane in range(shape.lanes)]
         case Dropout() if any(block.lane for block in op.slope.tensor.blocks):
             return [(next(op.slope.blocks()).lane, op)]
+        case AddWinners():
+            lanes = shape.sharers(math.prod(op.delta.shape) * op.patches.shape[1])
+            return [(lane, op.part(share)) for lane, share in enumerate(even_parts(range(len(op.sums.rows)), lanes))]
+        case Settle():
+            parts = even_parts(range(len(op.out.rows)), shape.sharers(math.prod(op.out.shape) * 60))
+            return [(lane, op.cut(rows, block.columns)) for lane, rows in enumerate(parts) for block in op.out.blocks()]
         case RowOp():
-            rows, columns = op.writes()[0].shape
+            rows, columns = max((view.shape for view in op.reads() + op.writes()), key=math.prod)
             lanes = shape.sharers(rows * round_up(columns, LINE) * (40 if isinstance(op, Score) else 12))
             unit = 8 if rows == len(op.samples) else 1
             return [

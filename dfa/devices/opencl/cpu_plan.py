@@ -61,7 +61,9 @@ class Planner:
     def _pieces(self, op: Op, lane: int) -> Iterator[Piece]:
         if isinstance(op, Matmul):
             op = replace(op, a=Arena.copy_of(op.a, lane))
-            panels = [tile for block in op.panelled.blocks() for tile in self._shape.tiles(block.columns)]
+            panels = [block.columns for block in op.panelled.blocks()]
+            if op.a.shape[0] > 1 or op.a.transposed or not op.start:  # a lone sample takes any width at once
+                panels = [tile for columns in panels for tile in self._shape.tiles(columns)]
             yield from (self._gradient if op.a.transposed else self._forward if op.start else self._feedback)(
                 op, lane, panels
             )
@@ -121,7 +123,8 @@ class Planner:
                 block = replace(block, a=inputs.T)
                 if packs:
                     block = replace(block, a=Arena.overlay(self._scratch[lane], len(rows), batch, row_stride(batch)))
-                    preparing += _transposes(inputs, block.a, op.lag)
+                    turned = [each._replace(kind=Kind.GATHER_TURNED, out=Operand.of(block.a)) for each in preparing]
+                    preparing = turned or [*_transposes(inputs, block.a, op.lag)]
                 reached = rows.stop if height > 1 else 0
                 yield Piece((reached, turn, -1), preparing)
                 for panel in panels:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from dfa.devices.base import Array, Device
 from dfa.devices.memory import Arena
+from dfa.devices.opencl.offsets import Tables
 from dfa.devices.opencl.records import Encoder, Record
 from dfa.devices.opencl.runtime import build, cl, describe
 from dfa.devices.opencl.source import program_source
@@ -47,7 +48,7 @@ class OpenclDevice(Device):
         self._check_size("this rank's share of the network", arena.size * self.dtype.itemsize)
         super().allocate(arena)
         self._records, self._tables, self._arguments_set = [], (), False
-        self._encoder.forget()
+        self._encoder.tables = Tables()
 
     def feed(
         self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32], first: int = 0, total: int = 0
@@ -83,7 +84,10 @@ class OpenclDevice(Device):
 
     def _set_arguments(self) -> None:
         if not self._tables:
-            self._tables = self._copy(self._encoder.tables()), self._copy(np.array(self._records or [(0,)], np.int64))
+            self._tables = (
+                self._copy(self._encoder.tables.joined()),
+                self._copy(np.array(self._records or [(0,)], np.int64)),
+            )
         for kernel in self._kernels:
             for index, buffer in enumerate([self._arena, *self._tables, self._inputs, self._targets, self._order]):
                 kernel.set_arg(index, buffer)

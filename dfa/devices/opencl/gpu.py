@@ -63,7 +63,7 @@ class GpuDevice(OpenclDevice):
 
     def _launch(self, record: Record) -> tuple[cl.Kernel, Sizes, Sizes]:
         if record.kind != Kind.MATMUL:
-            places = record.picture.places_down * record.picture.places_across
+            places = record.picture.cells_down * record.picture.cells_across
             kernel = self._score if record.kind == Kind.SCORE else self._images if places else self._entries
             items = (
                 record.rows * (places or 1) * (1 if record.kind in (Kind.SCORE, Kind.GATHER_IMAGES) else record.columns)

@@ -7,22 +7,22 @@ import struct
 from enum import IntEnum
 from typing import NamedTuple
 
-import numpy as np
-
 from dfa.devices import ops
-from dfa.devices.base import Array
-from dfa.devices.memory import Tensor, View, ceil_div
+from dfa.devices.memory import LINE, View
+from dfa.devices.opencl.offsets import Tables, offsets, runs
 from dfa.devices.ops import Frame, Matmul, Op
 from dfa.network import Pair
 
 Kind = IntEnum(
-    "Kind", "MATMUL GATHER GATHER_IMAGES SCORE COMBINE DROPOUT POOL UNPOOL PERMUTE TRANSPOSE MEET SEND RECEIVE"
+    "Kind",
+    "MATMUL GATHER GATHER_TURNED GATHER_IMAGES SCORE COMBINE DROPOUT POOL UNPOOL ADD_WINNERS SETTLE "
+    "PERMUTE TRANSPOSE MEET SEND RECEIVE",
 )
 Finish = IntEnum("Finish", "STORE ACTIVATE ACTIVATE_WITH_SLOPE SCALE OPTIMIZE COPY ADD MULTIPLY")
 
 
 class Picture(NamedTuple):
-    """An image, its pooling cells, the places that an operation visits, and the frame that its output lies in."""
+    """An image, its pooling cells, and the frame that its output lies in."""
 
     height: int = 0
     width: int = 0
@@ -30,8 +30,6 @@ class Picture(NamedTuple):
     cell_width: int = 0
     cells_down: int = 0
     cells_across: int = 0
-    places_down: int = 0
-    places_across: int = 0
     frame_height: int = 0
     frame_width: int = 0
     top: int = 0
@@ -40,10 +38,9 @@ class Picture(NamedTuple):
     step_across: int = 0
 
     @staticmethod
-    def of(grid: Pair, cell: Pair, frame: Frame, overhang: bool = False) -> Picture:
+    def of(grid: Pair, cell: Pair, frame: Frame) -> Picture:
         cells = grid[0] // cell[0], grid[1] // cell[1]
-        places = (ceil_div(grid[0], cell[0]), ceil_div(grid[1], cell[1])) if overhang else cells
-        return Picture(*grid, *cell, *cells, *places, *frame.size, *frame.corner, *frame.step)
+        return Picture(*grid, *cell, *cells, *frame.size, *frame.corner, *frame.step)
 
 
 class Operand(NamedTuple):
@@ -135,15 +132,7 @@ class Encoder:
 
     def __init__(self, activations: list[str]) -> None:
         self._activations = activations
-        self.forget()
-
-    def forget(self) -> None:
-        self._tables: list[Array] = [np.zeros(1, np.int32)]
-        self._length = 1
-        self._starts: dict[Tensor, int] = {}
-
-    def tables(self) -> Array:
-        return np.concatenate(self._tables, dtype=np.int32)
+        self.tables = Tables()
 
     def encode(self, op: Op) -> Record:
         """Kernels say what they read from each field."""
@@ -172,19 +161,24 @@ class Encoder:
                 return _over(op, Kind.DROPOUT, out)._replace(
                     depth=int(share * 2**24), first_unit=first_unit, b=of(key), side=of(slope)
                 )
-            case ops.Pool(sums, out, kept, activation, trains, grid, cell, frame):
+            case ops.Pool(sums, out, kept, slopes, winners, activation, grid, cell, frame):
                 return _over(op, Kind.POOL, out, len(op.samples))._replace(
-                    finish=Finish.ACTIVATE_WITH_SLOPE if trains else Finish.ACTIVATE,
                     activation=self._activations.index(activation),
                     picture=Picture.of(grid, cell, frame),
                     a=of(sums),
+                    b=of(winners),
+                    start=of(slopes),
                     side=of(kept),
                 )
-            case ops.Unpool(delta, signal, spread, grid, cell, frame):
-                picture = Picture.of(grid, cell, frame, overhang=True)
-                return _over(op, Kind.UNPOOL, delta, len(op.samples))._replace(
-                    picture=picture, a=of(signal), side=of(spread)
+            case ops.Unpool(out, delta, winners, grid, cell, frame):
+                return _over(op, Kind.UNPOOL, out, len(op.samples))._replace(
+                    picture=Picture.of(grid, cell, frame), a=of(delta), b=of(winners)
                 )
+            case ops.AddWinners():
+                return self._add_winners(op)
+            case ops.Settle(out, sums, patches, finish):
+                places = self.tables.find(runs, patches)[1] + out.rows.start
+                return self._finished(Kind.SETTLE, op.lag, out, finish)._replace(a=of(sums), a_rows=places)
             case ops.Permute(out, source, taps, first, (_, tap_step, column_step)):
                 steps = Operand(first, tap_step, 0, column_step)
                 return Record(Kind.PERMUTE, op.lag, 0, *source.shape, taps, out=of(out), a=of(source), b=steps)
@@ -203,63 +197,58 @@ class Encoder:
         raise AssertionError(op)
 
     def _matmul(self, op: Matmul) -> Record:
-        side: View | None = None
-        out, start, activation, spacing = Operand.of(op.out), Operand(), 0, 0
-        if op.start:
-            start = Operand.of(op.start)
-            start = start._replace(stride=0) if len(op.start.rows) == 1 else start
-        match op.finish:
-            case None:
-                finish = Finish.STORE
-            case ops.Activate(name, side):
-                finish = Finish.ACTIVATE_WITH_SLOPE if side else Finish.ACTIVATE
-                activation = self._activations.index(name)
-            case ops.Scale():
-                finish = Finish.SCALE
-            case ops.Optimize(state, side):
-                finish = Finish.OPTIMIZE
-                spacing = Operand.of(state[0]).offset - out.offset if state else 0
-        tensor = op.a.tensor
-        table = self._table(tensor)
-        rows, columns = table + op.a.rows.start, table + tensor.rows + op.a.columns.start
-        return Record(
-            Kind.MATMUL,
-            op.lag,
-            rows=len(op.out.rows),
-            columns=len(op.out.columns),
+        start = Operand.of(op.start)
+        first_row, first_column = self.tables.find(offsets, op.a.tensor)
+        rows, columns = first_row + op.a.rows.start, first_column + op.a.columns.start
+        return self._finished(Kind.MATMUL, op.lag, op.out, op.finish)._replace(
             depth=op.a.shape[1],
-            finish=finish,
-            activation=activation,
             a_rows=columns if op.a.transposed else rows,
             a_depths=rows if op.a.transposed else columns,
             a_transposed=op.a.transposed,
             b_transposed=op.b.transposed,
-            state_spacing=spacing,
-            out=out,
-            a=Operand(tensor.blocks[0].offset, 0, tensor.slots, tensor.slot_size),
+            a=_through_tables(op.a),
             b=Operand.of(op.b),
-            start=start,
-            side=Operand.of(side),
+            start=start._replace(stride=0) if op.start and len(op.start.rows) == 1 else start,
         )
 
-    def _table(self, tensor: Tensor) -> int:
-        if tensor not in self._starts:
-            self._starts[tensor] = self._length
-            self._tables += _offsets(tensor)
-            self._length += tensor.rows + len(tensor.whole.columns)
-        return self._starts[tensor]
+    def _finished(self, kind: Kind, lag: int, out: View, finish: ops.Epilogue | None) -> Record:
+        """A record with its output and epilogue."""
+        record = Record(kind, lag, 0, *out.shape, finish=Finish.STORE, out=Operand.of(out))
+        match finish:
+            case ops.Activate(name, slope):
+                how = Finish.ACTIVATE_WITH_SLOPE if slope else Finish.ACTIVATE
+                return record._replace(finish=how, activation=self._activations.index(name), side=Operand.of(slope))
+            case ops.Scale():
+                return record._replace(finish=Finish.SCALE)
+            case ops.Optimize(state, factors):
+                spacing = Operand.of(state[0]).offset - record.out.offset if state else 0
+                return record._replace(finish=Finish.OPTIMIZE, state_spacing=spacing, side=Operand.of(factors))
+        return record
+
+    def _add_winners(self, op: ops.AddWinners) -> Record:
+        patches = op.patches.tensor
+        assert patches.window
+        starts, places = self.tables.find(runs, patches)
+        return Record(
+            Kind.ADD_WINNERS,
+            op.lag,
+            rows=len(op.delta.rows),
+            columns=len(op.delta.columns),
+            depth=(places - starts) * LINE,
+            finish=Finish.STORE if op.fresh else Finish.ADD,
+            a_rows=self.tables.find(offsets, patches)[0] + op.patches.rows.start,
+            a_depths=starts,
+            picture=Picture.of(patches.window.grid, patches.window.pool, Frame((0, 0))),
+            out=Operand.of(op.sums),
+            a=_through_tables(op.patches),
+            b=Operand.of(op.delta),
+            side=Operand.of(op.winners),
+        )
 
 
-def _offsets(tensor: Tensor) -> tuple[Array, Array]:
-    """Of each row and each column, from the tensor's first number. Its blocks must share a stride."""
-    first, window = tensor.blocks[0], tensor.window
-    if not (window and tensor.base):
-        columns = [block.offset - first.offset + np.arange(len(block.columns)) for block in tensor.blocks]
-        return np.arange(tensor.rows) * first.stride, np.concatenate(columns)
-    rows, channels = _offsets(tensor.base)
-    pixels = rows.reshape(-1, *window.padded)
-    corners = pixels[:, :: window.stride[0], :: window.stride[1]][:, : window.grid[0], : window.grid[1]]
-    return corners.ravel(), np.add.outer(channels, pixels[0, : window.kernel[0], : window.kernel[1]]).ravel()
+def _through_tables(view: View) -> Operand:
+    tensor = view.tensor
+    return Operand(tensor.blocks[0].offset, 0, tensor.slots, tensor.slot_size)
 
 
 def _sample_columns(scaling: View) -> Operand:

@@ -1,0 +1,90 @@
+// The weight gradient of a convolution that is followed by max pooling.
+//
+// Only a cell's winner has a δ, so a matmul would mostly add zeros. Each channel has winners of its own,
+// so here a vector holds neighbouring inputs of one channel's patch. Each sum is in the order of the cells.
+
+#define CELLS 32     // their pixels stay in the L1 cache,
+#define CHANNELS 16  // while this many channels use them
+#define MAX_RUNS 10
+
+typedef struct {
+  int patch;  // the offset of its corner
+  real delta;
+} Term;
+
+// Adds to vectors `first` onwards of each channel's sums. A line of sums matches the inputs from `starts[line]` on.
+INLINE void add_terms(const int runs, int first, global const real *images, global const int *starts,
+                      const Term *terms, const int *counts, int channels, global real *sums, long stride) {
+#define FOR_RUNS UNROLL for (int r = 0; r < MAX_RUNS; r++) if (r < runs)
+  global const real *run[MAX_RUNS];
+  FOR_RUNS run[r] = images + starts[(first + r) * WIDTH / LINE] + (first + r) * WIDTH % LINE;
+  sums += first * WIDTH;
+  for (int c = 0; c < channels; c++, terms += CELLS, sums += stride) {
+    vec totals[MAX_RUNS];
+    FOR_RUNS totals[r] = load(sums + r * WIDTH);
+    _Pragma("nounroll") for (const Term *term = terms, *end = terms + counts[c]; term < end; term++)
+      FOR_RUNS totals[r] = multiply_add(load(run[r] + term->patch), (vec)term->delta, totals[r]);
+    FOR_RUNS store(sums + r * WIDTH, totals[r]);
+  }
+}
+
+// `a` has the images, `b` the δ of each of `rows` cells, and `side` their winners. `out` has a row for each channel.
+static void add_winners(const Memory *memory, global const Op *op, int step) {
+  global const real *images = locate(memory, op->a, step);
+  global const int *corners = memory->tables + op->a_rows, *starts = memory->tables + op->a_depths;
+  const long stride = op->b.stride, vectors = op->depth / WIDTH;
+  const int kept = op->picture.cells_down * op->picture.cells_across, pixels = op->picture.height * op->picture.width;
+  if (op->finish == STORE)
+    for (int c = 0; c < op->columns; c++)
+      for (int v = 0; v < vectors; v++) store(row_of(memory, op->out, step, c) + v * WIDTH, (vec)0);
+
+  for (int cell = 0; cell < op->rows; cell += CELLS) {
+    const int cells = min((int)op->rows - cell, CELLS);
+    int first_pixel[CELLS];
+    for (int i = 0, image = cell / kept, place = cell % kept; i < cells; i++) {
+      first_pixel[i] = image * pixels;
+      if (++place == kept) place = 0, image++;
+    }
+    for (int first = 0; first < op->columns; first += CHANNELS) {
+      const int channels = min((int)op->columns - first, CHANNELS);
+      global const real *deltas = row_of(memory, op->b, step, cell) + first;
+      global const real *winners = row_of(memory, op->side, step, cell) + first;
+      Term terms[CHANNELS * CELLS];
+      int counts[CHANNELS];
+      for (int i = 0; i < cells; i++) {
+        prefetch_far(deltas + (CELLS + i) * stride);
+        prefetch_far(winners + (CELLS + i) * stride);
+      }
+      for (int c = 0; c < channels; c++) {
+        Term *term = terms + c * CELLS;
+        _Pragma("nounroll") for (long i = 0, at = c; i < cells; i++, at += stride) {
+          *term = (Term){corners[first_pixel[i] + (int)winners[at]], deltas[at]};
+          term += deltas[at] != 0;
+        }
+        counts[c] = term - (terms + c * CELLS);
+      }
+      global real *sums = row_of(memory, op->out, step, first);
+      for (int v = 0; v < vectors; v += MAX_RUNS)
+        if (v + MAX_RUNS <= vectors) add_terms(MAX_RUNS, v, images, starts, terms, counts, channels, sums, op->out.stride);
+        else add_terms(MAX_RUNS / 2, v, images, starts, terms, counts, channels, sums, op->out.stride);
+    }
+  }
+}
+
+// Turns those sums, in `a`, to the layout of the weights, and steps them or stores the gradient.
+static void settle(const Memory *memory, global const Op *op, int step) {
+  global const int *places = memory->tables + op->a_rows;
+  global const real *sums = locate(memory, op->a, step);
+  real factors[FACTORS];
+  if (op->finish == OPTIMIZE)
+    for (int i = 0; i < FACTORS; i++) factors[i] = locate(memory, op->side, step)[i];
+  for (int c = 0; c < op->columns; c += WIDTH)
+    for (int row = 0; row < op->rows; row++) {
+      Lanes gradient;
+      UNROLL for (int i = 0; i < WIDTH; i++)
+        gradient.lane[i] = c + i < op->columns ? sums[(c + i) * op->a.stride + places[row]] : 0;
+      global real *out = row_of(memory, op->out, step, row) + c;
+      if (op->finish == OPTIMIZE) step_weights(gradient.all, out, op->state_spacing, factors);
+      else store(out, gradient.all);
+    }
+}
