@@ -5,7 +5,7 @@
 
 #define CELLS 32     // their pixels stay in the L1 cache,
 #define CHANNELS 16  // while this many channels use them
-#define MAX_RUNS 10
+#define MAX_RUNS (2 * RUN_GROUP)
 
 typedef struct {
   int patch;  // the offset of its corner
@@ -32,7 +32,7 @@ INLINE void add_terms(const int runs, int first, global const real *images, glob
 static void add_winners(const Memory *memory, global const Op *op, int step) {
   global const real *images = locate(memory, op->a, step);
   global const int *corners = memory->tables + op->a_rows, *starts = memory->tables + op->a_depths;
-  const long stride = op->b.stride, vectors = op->depth / WIDTH;
+  const long stride = op->b.stride, sum_stride = op->out.stride, vectors = op->depth / WIDTH;
   const int kept = op->picture.cells_down * op->picture.cells_across, pixels = op->picture.height * op->picture.width;
   if (op->finish == STORE)
     for (int c = 0; c < op->columns; c++)
@@ -65,8 +65,8 @@ static void add_winners(const Memory *memory, global const Op *op, int step) {
       }
       global real *sums = row_of(memory, op->out, step, first);
       for (int v = 0; v < vectors; v += MAX_RUNS)
-        if (v + MAX_RUNS <= vectors) add_terms(MAX_RUNS, v, images, starts, terms, counts, channels, sums, op->out.stride);
-        else add_terms(MAX_RUNS / 2, v, images, starts, terms, counts, channels, sums, op->out.stride);
+        if (v + MAX_RUNS <= vectors) add_terms(MAX_RUNS, v, images, starts, terms, counts, channels, sums, sum_stride);
+        else add_terms(RUN_GROUP, v, images, starts, terms, counts, channels, sums, sum_stride);
     }
   }
 }

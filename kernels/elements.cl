@@ -66,6 +66,21 @@ INLINE real input_at(const Memory *memory, long index) {
 
 #define COMBINED(how, out, source) (how == COPY ? (source) : how == ADD ? (out) + (source) : (out) * (source))
 
+// Multiplies by 0 or 1 / (1 - share). The draw depends only on the step's key, the sample and the unit.
+INLINE void drop(const Memory *memory, global const Op *op, int step, int row, int column) {
+  union { VECTOR(uint) all; uint lane[WIDTH]; } hash;
+  const uint key = (uint)*locate(memory, op->b, step) + (uint)(op->first_row + row) * 0x9E3779B1u;
+  UNROLL for (int i = 0; i < WIDTH; i++) hash.lane[i] = key + (uint)(op->first_unit + column + i) * 0x85EBCA77u;
+  hash.all = (hash.all ^ hash.all >> 16) * 0x7FEB352Du;
+  hash.all = (hash.all ^ hash.all >> 15) * 0x846CA68Bu;
+  const real dropped = op->depth;  // of every 2^24
+  const vec factor =
+      JOIN(convert_, VECTOR(REAL))(hash.all >> 8) < dropped ? (vec)0 : (vec)(0x1p24f / (0x1p24f - dropped));
+  global real *out = row_of(memory, op->out, step, row) + column, *slope = row_of(memory, op->side, step, row) + column;
+  store(out, load(out) * factor);
+  store(slope, load(slope) * factor);
+}
+
 typedef union {
   vec all;
   real lane[WIDTH];

@@ -1,19 +1,4 @@
-// Dropout, and the work on images, shared by the CPU and GPU kernels. An image has a row for each pixel.
-
-// Multiplies by 0 or 1 / (1 - share). The draw depends only on the step's key, the sample and the unit.
-INLINE void drop(const Memory *memory, global const Op *op, int step, int row, int column) {
-  union { VECTOR(uint) all; uint lane[WIDTH]; } hash;
-  const uint key = (uint)*locate(memory, op->b, step) + (uint)(op->first_row + row) * 0x9E3779B1u;
-  UNROLL for (int i = 0; i < WIDTH; i++) hash.lane[i] = key + (uint)(op->first_unit + column + i) * 0x85EBCA77u;
-  hash.all = (hash.all ^ hash.all >> 16) * 0x7FEB352Du;
-  hash.all = (hash.all ^ hash.all >> 15) * 0x846CA68Bu;
-  const real dropped = op->depth;  // of every 2^24
-  const vec factor =
-      JOIN(convert_, VECTOR(REAL))(hash.all >> 8) < dropped ? (vec)0 : (vec)(0x1p24f / (0x1p24f - dropped));
-  global real *out = row_of(memory, op->out, step, row) + column, *slope = row_of(memory, op->side, step, row) + column;
-  store(out, load(out) * factor);
-  store(slope, load(slope) * factor);
-}
+// The work on images, shared by the CPU and GPU kernels. An image has a row for each pixel.
 
 INLINE long framed(global const Op *op, long image, int y, int x) {
   const Picture p = op->picture;
@@ -38,7 +23,7 @@ INLINE void gather_pixel(const Memory *memory, global const Op *op, int step, in
     out[c] = inside ? multiply_add(input_at(memory, start + from + c), scale[from + c], offset[from + c]) : 0;
 }
 
-#define FOR_CELL                                                         \
+#define FOR_CELL                                                       \
   for (int py = y * p.cell_height; py < (y + 1) * p.cell_height; py++) \
     for (int px = x * p.cell_width; px < (x + 1) * p.cell_width; px++)
 #define AT_CELL(operand) (row_of(memory, operand, step, (image * p.cells_down + y) * p.cells_across + x) + column)
@@ -68,7 +53,8 @@ INLINE void unpool_cell(const Memory *memory, global const Op *op, int step, lon
   const Picture p = op->picture;
   const vec delta = load(AT_CELL(op->a)), winner = load(AT_CELL(op->b));
   global real *out = locate(memory, op->out, step) + column;
-  FOR_CELL store(out + framed(op, image, py, px) * op->out.stride, winner == (real)(py * p.width + px) ? delta : (vec)0);
+  FOR_CELL
+    store(out + framed(op, image, py, px) * op->out.stride, winner == (real)(py * p.width + px) ? delta : (vec)0);
 }
 
 // Each of the three runs over the cells of each of `rows` images.

@@ -41,6 +41,7 @@ print(found.name)
 dense = Network.dense(35, [18], 3, ["tanh"])
 if sys.argv[1] == "cpu":
     cases = [(CpuDevice(found, formulas, "float32", 1), dense, rule) for rule in ("dfa", "backprop")]
+    cases.append((cases[0][0], build_network((4, 5, 4), ["conv2x3", "pool2"], 3, ["tanh"]), "dfa"))
 else:
     cases = [(GpuDevice(found, formulas, "float32", tile), dense, "backprop") for tile in (TILES[0], TILES[-1])]
     cases.append((GpuDevice(found, formulas, "float32", TILES[2]), dense, "dfa"))

@@ -9,6 +9,8 @@ import numpy as np
 import onnxruntime
 import pytest
 from helpers import ROOT, assert_identical, python, succeed
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from sklearn.datasets import load_digits
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -116,3 +118,13 @@ def test_files_of_format_version_1_still_open(tmp_path):
     np.testing.assert_allclose(dfa.load("stored/run").predict_proba("stored/table.csv"), expected, atol=1e-6)
     succeed("dfa.plot", "stored/run")
     assert len(dfa.fit("stored/table.csv", resume="stored/run").metrics) == 4
+
+
+@settings(max_examples=12)
+@given(st.integers(1, 700), st.integers(1, 300), st.integers(1, 2), st.sampled_from([np.uint8, np.float32]))
+def test_a_lone_sample_gets_the_outputs_that_it_would_in_a_batch(inputs, width, threads, dtype):
+    random = np.random.default_rng(inputs)
+    x = (random.integers(0, 256, (60, inputs)) * (random.random((60, inputs)) < 0.4)).astype(dtype)
+    x[:, 0] = 200 + np.arange(60) % 3  # an offset too large to move into the bias
+    model = dfa.fit(x, np.arange(60) % 3, layers=[width, 130], epochs=1, device="opencl:cpu", threads=threads)
+    np.testing.assert_allclose(np.vstack([model.outputs(row[None]) for row in x[:5]]), model.outputs(x)[:5], atol=2e-5)

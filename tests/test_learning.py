@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import reference
 from helpers import ROOT, assert_close, assert_identical, succeed, summary, tensors, train_here, train_many
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
@@ -90,11 +90,39 @@ def test_convolution_and_pooling_match_finite_differences(device, rule):
     )
 
 
+@settings(max_examples=15)
+@given(
+    st.tuples(st.integers(6, 14), st.integers(6, 14), st.integers(1, 20)),
+    st.lists(st.tuples(st.integers(1, 40), st.integers(1, 5), st.integers(1, 2)), min_size=1, max_size=2),
+    st.integers(1, 3),
+    st.sampled_from(["dfa", "backprop"]),
+)
+def test_any_pooled_convolution_matches_numpy(shape, filters, first_pool, rule):
+    """Thin inputs take the matmul, and the others only their winners."""
+    pools = [first_pool] + [pool for _, _, pool in filters[1:]]
+    words = [
+        f"conv{width}x{size}p{size // 2},pool{pool}" for (width, size, _), pool in zip(filters, pools, strict=True)
+    ]
+    x, y = np.random.default_rng(0).normal(size=(37, *shape)), np.arange(37) % 3
+    flags = {"layers": ",".join(words), "rule": rule, "lr": 0.1, "precision": "float64", **ONE_STEP}
+    expected = dfa.fit(x, y, device="numpy", **flags).tensors
+    assert_close(dfa.fit(x, y, device="opencl:cpu", threads=2, micro_batches=2, **flags).tensors, expected, 1e-10)
+
+
+def test_a_callback_gets_a_convolutions_delta_for_every_pixel():
+    seen = []
+    flags = {"layers": "conv5x3,pool2", "activation": "tanh", "precision": "float64", "device": "numpy", **ONE_STEP}
+    dfa.fit(IMAGES, LABELS, lr=1, callback=seen.append, **flags)
+    delta = seen[0].deltas[0].reshape(21, 9, 11, 5)
+    assert (np.count_nonzero(delta[:, :8, :10].reshape(21, 4, 2, 5, 2, 5), axis=(2, 4)) == 1).all()
+    np.testing.assert_allclose(-delta.sum(axis=(0, 1, 2)), seen[0].biases[0])
+
+
 def test_everything_at_once_on_every_device_and_on_several_ranks():
     np.savez("images.npz", x_train=np.tile(IMAGES, (4, 1, 1, 1)), y_train=np.tile(LABELS, 4))
     common = {
         "data": "images.npz",
-        "layers": "conv20x3,pool2,conv18x3s2,33",
+        "layers": "conv20x7,pool2,conv18x3,pool2,conv5x3s2,33",
         "activation": "tanh",
         "optimizer": "sgd",
         "epochs": 2,

@@ -6,8 +6,20 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
-from helpers import ROOT, assert_close, assert_identical, python, refuse, succeed, summary, tensors, train_here
+from helpers import (
+    ROOT,
+    assert_close,
+    assert_identical,
+    python,
+    refuse,
+    succeed,
+    summary,
+    tensors,
+    train_here,
+    train_many,
+)
 
 from dfa.parallel.launcher import launch
 
@@ -26,9 +38,16 @@ def test_no_races_or_stray_accesses_under_oclgrind(kernels):
 def test_narrower_vectors(blobs, vectors):
     library, processor, size = vectors
     env = {"POCL_KERNELLIB_NAME": library, "POCL_LLVM_CPU_NAME": processor, "DFA_VECTOR_BYTES": str(size)}
-    flags = {"data": blobs, "layers": "150,37", "activation": "tanh,relu", "rule": "backprop", "epochs": 2}
-    succeed("dfa.train", *(f"--{name}={value}" for name, value in flags.items()), "--out=run", env=env)
-    assert_close(tensors("run"), tensors(train_here(**flags, device="numpy")), 2e-3)
+    images = np.random.default_rng(0).integers(0, 256, (150, 9, 9, 7), np.uint8)
+    np.savez("images.npz", x_train=images, y_train=np.arange(150) % 3)
+    configurations = [
+        {"data": blobs, "layers": "150,37", "activation": "tanh,relu", "rule": "backprop"},
+        {"data": "images.npz", "layers": "150", "batch_size": 70, "activation": "tanh"},
+        {"data": "images.npz", "layers": "conv13x3,pool2,conv5x3,pool2", "activation": "tanh"},
+    ]
+    configurations = [flags | {"epochs": 2, "optimizer": "momentum"} for flags in configurations]
+    for flags, folder in zip(configurations, train_many(1, configurations, env=env), strict=True):
+        assert_close(tensors(folder), tensors(train_here(**flags, device="numpy")), 2e-3)
 
 
 def test_open_mpi(blobs):

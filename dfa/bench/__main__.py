@@ -83,7 +83,7 @@ def _saved(path: Path) -> dict[str, Any]:
 
 def speedup(arguments: list[str]) -> None:
     from dfa.bench import jobs, speedup
-    from dfa.bench.prediction import Plan
+    from dfa.bench.forecast import Plan
     from dfa.config.sources import chosen
     from dfa.config.values import integer, one_of
 
@@ -109,7 +109,7 @@ def speedup(arguments: list[str]) -> None:
 
 def simulate(arguments: list[str]) -> None:
     from dfa.bench import jobs, simulated
-    from dfa.bench.prediction import NETWORKS, Forecaster, Wires
+    from dfa.bench.forecast import NETWORKS, Forecaster, Wires
     from dfa.config.sources import resolve
     from dfa.config.values import integer, one_of, positive
     from dfa.parallel.simulator import Wire
@@ -177,12 +177,8 @@ def stability(arguments: list[str]) -> None:
 
     given = vars(_data_parser("stability", stability.__doc__, stability.PARTS).parse_args(arguments))
     path = jobs.result_path(given["out"], given["name"])
-    parts: dict[str, Callable[[], object]] = {
-        "architectures": stability.architectures,
-        "explosion": stability.explosion,
-        "delay": lambda: stability.delays(given["mnist"]),
-    }
-    result = _saved(path) | {part: parts[part]() for part in _take(given, "parts", one_of(parts))}
+    parts = _take(given, "parts", one_of(stability.PARTS))
+    result = _saved(path) | {part: stability.PARTS[part](given["mnist"]) for part in parts}
     _finish(path, "stability", result, stability.as_table(result))
 
 

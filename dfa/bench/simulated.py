@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from dfa.bench.forecast import Forecaster, Plan, Wires
 from dfa.bench.markdown import table
-from dfa.bench.prediction import Forecaster, Plan, Wires
 from dfa.parallel.simulator import Wire
 
 CURVES = ("dfa synchronous", "dfa micro-batches", "dfa delay", "backprop synchronous", "backprop micro-batches")

@@ -5,8 +5,8 @@ from typing import Any
 
 from dfa import machine
 from dfa.bench import jobs
+from dfa.bench.forecast import Forecaster, Plan, Wires
 from dfa.bench.markdown import microseconds, table
-from dfa.bench.prediction import Forecaster, Plan, Wires
 from dfa.config.settings import Settings
 from dfa.parallel.simulator import Cluster
 

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
@@ -14,7 +14,6 @@ from dfa.bench.markdown import table
 from dfa.errors import DfaError
 from dfa.runs.folder import DIAGNOSTICS, RunFolder
 
-PARTS = ("architectures", "explosion", "delay")
 EXPLOSIVE = {"preset": "paper", "epochs": 10, "feedback_scale": 1, "weight_scale": 1}
 REMEDIES: dict[str, dict[str, Any]] = {
     "The paper's recipe and 100-50-30, with B ~ N(0, 1/width)": EXPLOSIVE,
@@ -81,6 +80,13 @@ def delays(mnist: str) -> list[dict[str, Any]]:
         }
         for data, layers, batch, delay in cases
     ]
+
+
+PARTS: dict[str, Callable[[str], object]] = {
+    "architectures": lambda mnist: architectures(),
+    "explosion": lambda mnist: explosion(),
+    "delay": delays,
+}
 
 
 def as_table(result: Mapping[str, Any]) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from dfa.devices.memory import LINE, Arena, Block, Panel, View, round_up
 from dfa.devices.ops import Op
@@ -19,6 +19,15 @@ Array = NDArray[Any]
 
 Program = Callable[[int, int, int, int], None]
 """program(first tick, end tick, first step, end step): runs those ticks, skipping work outside those steps."""
+
+
+def paged_zeros(count: int, dtype: DTypeLike) -> Array:
+    """On pages of their own, which any runtime can share, and which cost nothing until they are touched."""
+    pages = mmap.mmap(-1, count * np.dtype(dtype).itemsize, flags=mmap.MAP_PRIVATE)
+    if hasattr(mmap, "MADV_HUGEPAGE") and len(pages) > 1 << 20:
+        with contextlib.suppress(OSError):  # some kernels are built without huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, dtype)
 
 
 class Device(ABC):
@@ -76,11 +85,7 @@ class Device(ABC):
 
     def allocate(self, arena: Arena) -> None:
         """Makes the arena real, filled with zeros. Programs bound to an earlier arena must not run again."""
-        pages = mmap.mmap(-1, arena.size * self.dtype.itemsize, flags=mmap.MAP_PRIVATE)
-        if hasattr(mmap, "MADV_HUGEPAGE") and len(pages) > 1 << 20:
-            with contextlib.suppress(OSError):  # some kernels are built without huge pages
-                pages.madvise(mmap.MADV_HUGEPAGE)
-        self.host = np.frombuffer(pages, self.dtype)
+        self.host = paged_zeros(arena.size, self.dtype)
 
     def use_mail(self, window: Array) -> None:
         """Sets the shared memory that holds the rings of `Exchange` operations."""

@@ -134,7 +134,7 @@ class NumpyDevice(Device):
         out[:] = source if op.how == "copy" else out + source if op.how == "add" else out * source
 
     def _dropout(self, op: ops.Dropout, step: int) -> None:
-        """The same hash as in kernels/images.cl, so that both devices drop the same units."""
+        """The same hash as in kernels/elements.cl, so that both devices drop the same units."""
         samples, units = np.asarray(op.samples, np.uint32), op.first_unit + np.arange(op.out.shape[1], dtype=np.uint32)
         draws = np.add.outer(self._at(op.key, step)[0].astype(np.uint32) + samples * 0x9E3779B1, units * 0x85EBCA77)
         draws = (draws ^ draws >> 16) * 0x7FEB352D

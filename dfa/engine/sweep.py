@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dfa.devices import numpy_images
-from dfa.devices.base import Array, Device
+from dfa.devices.base import Array, Device, paged_zeros
 from dfa.devices.memory import Arena, View, ceil_div, even_parts
 from dfa.engine.buffers import Buffers
 from dfa.engine.links import Link
@@ -88,7 +87,7 @@ class Sweep:
         beforehand.
         """
         device, order = self._device, np.zeros(1, np.int32)
-        held = np.frombuffer(mmap.mmap(-1, like.nbytes), like.dtype).reshape(1, -1)  # aligned, for any runtime to share
+        held = paged_zeros(like.size, like.dtype).reshape(1, -1)
         program, view = self.runner.program(self.schedule.tasks[0]), self.buffers.predictions()
         outputs, span = device.block(view, next(view.blocks())), view.span()
 

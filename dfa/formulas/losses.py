@@ -11,11 +11,13 @@ class Loss:
     term: Callable[[Expr, Expr], Expr]
     softmax: bool = False
     """Whether `z` is the log-softmax of the output layer rather than its raw value."""
+    link: str = "softmax"
+    """How a model trained with it turns class scores into probabilities."""
 
 
 LOSSES: dict[str, Loss] = {
     "cross-entropy": Loss(lambda z, y: -y * z, softmax=True),
-    "squared-error": Loss(lambda z, y: 0.5 * (z - y) ** 2),
-    "binary-cross-entropy": Loss(lambda z, y: maximum(z, 0) - y * z + log(1 + exp(-abs(z)))),
+    "squared-error": Loss(lambda z, y: 0.5 * (z - y) ** 2, link="linear"),
+    "binary-cross-entropy": Loss(lambda z, y: maximum(z, 0) - y * z + log(1 + exp(-abs(z))), link="sigmoid"),
     "hinge": Loss(lambda z, y: maximum(1 - (2 * y - 1) * z, 0)),  # each class against the rest
 }

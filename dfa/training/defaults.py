@@ -9,6 +9,7 @@ from dfa.data.encoding import Encoding
 from dfa.data.sources import ARRAYS, NAMES
 from dfa.errors import DfaError
 from dfa.formulas.activations import ACTIVATIONS, BUILT_IN
+from dfa.formulas.losses import LOSSES
 from dfa.formulas.optimizers import OPTIMIZERS
 from dfa.formulas.stored import store
 from dfa.layers import build_network
@@ -52,7 +53,7 @@ def completed(settings: Settings, encoding: Encoding, rows: int) -> tuple[Settin
         for name in (*settings.activation, settings.output_activation)
         if name not in BUILT_IN
     }
-    link = {"squared-error": "linear", "binary-cross-entropy": "sigmoid"}.get(loss, "softmax")
+    link = LOSSES[loss].link
     return full, Description(network, encoding, settings.output_activation, link, settings.precision, own)
 
 

@@ -10,13 +10,13 @@ from time import perf_counter
 import numpy as np
 
 from dfa.data.dataset import Arrays, Order
-from dfa.devices.base import Array
 from dfa.errors import SharedError
 from dfa.formulas.rates import SCHEDULES
 from dfa.initial import STEP_DRAWS, generator
 from dfa.runs.checkpoints import Progress, save_checkpoint
 from dfa.runs.folder import BEST, DIAGNOSTICS, METRICS, TRACE, Row, RunFolder, write_text
 from dfa.runs.model_file import save_model
+from dfa.training import scoring
 from dfa.training.console import Console
 from dfa.training.diagnostics import diagnose
 from dfa.training.run import Run
@@ -64,24 +64,9 @@ class Loop:
         self._saved = perf_counter()
 
     def evaluate(self, arrays: Arrays, order: Order) -> Row:
-        """The loss, and the accuracy or the error, on every rank."""
-        names = ["loss", *(["accuracy"] if self._targets.labels else ["rmse", "r2"])]
-        if not len(order):
-            return dict.fromkeys(names, math.nan)
-        results = self._run.evaluation.run_all(arrays.inputs, arrays.targets, order)
-        numbers = (
-            np.full(len(names), -math.inf)
-            if results is None
-            else np.array(list(self._score(results, arrays, order).values()))
-        )
-        score = dict(
-            zip(
-                names,
-                self._world.largest(np.nan_to_num(numbers, nan=math.inf, posinf=math.inf, neginf=-math.inf)).tolist(),
-                strict=True,
-            )
-        )
-        self._check(score["loss"], math.inf)
+        score = scoring.evaluate(self._run, arrays, order)
+        if len(order):
+            self._check(score["loss"], math.inf)
         return score
 
     def _epoch(self, epoch: int, order: Order) -> bool:
@@ -91,7 +76,9 @@ class Loop:
         while progress.epoch_steps < len(steps):
             leg = self._run_leg(steps[progress.epoch_steps :], epoch == self.epochs and not progress.epoch_steps)
             samples = order[leg.start * run.training.schedule.batch : leg.stop * run.training.schedule.batch]
-            score = self._score(run.training.results(leg), run.data.train, samples) if run.worker.is_helper else {}
+            score: Row = {}
+            if run.worker.is_helper:
+                score = scoring.score(run, run.training.results(leg), run.data.train, samples)
             loss, due = score.get("loss", -math.inf), perf_counter() - self._saved >= run.settings.checkpoint_seconds
             news = [
                 math.inf if math.isnan(loss) else loss,
@@ -127,15 +114,9 @@ class Loop:
         if settings.dropout or settings.flip or settings.crop:
             random, crop = generator(STEP_DRAWS, settings.seed, epoch), settings.crop
             keys = random.integers(0, 1 << 24, len(steps))
-            sweep.set_draws(
-                keys,
-                random.integers(
-                    [-crop, -crop, 0],
-                    [crop, crop, settings.flip],
-                    (len(steps) * sweep.schedule.batch, 3),
-                    endpoint=True,
-                ),
-            )
+            rows = len(steps) * sweep.schedule.batch
+            moves = random.integers([-crop, -crop, 0], [crop, crop, settings.flip], (rows, 3), endpoint=True)
+            sweep.set_draws(keys, moves)
         return steps
 
     def _run_leg(self, left: range, may_trace: bool) -> range:
@@ -161,14 +142,6 @@ class Loop:
             raise SharedError(
                 f"the loss diverged (to {loss:.3g} by step {self.progress.steps:,}). Lower --lr, or scale the inputs"
             )
-
-    def _score(self, results: Array, arrays: Arrays, order: Order) -> Row:
-        assert arrays.targets is not None
-        loss, wanted = {"loss": float(results[:, 0].mean(dtype=float))}, arrays.targets[order]
-        if not self._targets.dense:
-            return loss | {"accuracy": float(np.mean(results[:, 1] == wanted[:, 0]))}
-        with np.errstate(all="ignore"):
-            return loss | self._targets.score(self._run.description.activated(results[:, 2:]), wanted)
 
     def _finish_epoch(self, epoch: int, samples: int, held_out: Order) -> None:
         run, progress = self._run, self.progress

@@ -10,6 +10,7 @@ from dfa.data.encoding import Encoding
 from dfa.devices.base import Array
 from dfa.engine.worker import Worker
 from dfa.errors import DfaError
+from dfa.formulas.losses import LOSSES
 from dfa.initial import Draws, aligned_feedback
 from dfa.layers import words_of
 from dfa.network import Network, Slice
@@ -37,7 +38,8 @@ def starting_settings(given: Mapping[str, Any]) -> Settings:
         network = description.network
         own: dict[str, object] = {"layers": words_of(network), "output_activation": description.output_activation}
         own |= {"activation": [layer.activation for layer in network.layers[:-1]] or None}
-        own |= {"loss": {"linear": "squared-error", "sigmoid": "binary-cross-entropy"}.get(description.link)}
+        if not description.encoding.targets.dense:
+            own |= {"loss": next(name for name, loss in LOSSES.items() if loss.link == description.link)}
         named = parsed({name: value for name, value in own.items() if name not in named}) | named
     return Settings(**named)
 

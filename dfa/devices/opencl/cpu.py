@@ -1,6 +1,5 @@
 """The OpenCL device for CPUs: one kernel, working in the host's own memory."""
 
-import mmap
 import platform
 import sys
 from collections.abc import Sequence
@@ -8,7 +7,7 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from dfa.devices.base import Array, Program
+from dfa.devices.base import Array, Program, paged_zeros
 from dfa.devices.memory import LINE, Arena, Panel
 from dfa.devices.opencl.cpu_lanes import CpuShape
 from dfa.devices.opencl.cpu_plan import LEFT_BLOCK, Planner
@@ -16,7 +15,7 @@ from dfa.devices.opencl.cpu_team import Team
 from dfa.devices.opencl.device import OpenclDevice, set_launch
 from dfa.devices.opencl.records import pack_launch
 from dfa.devices.opencl.runtime import cl, is_pocl, vector_bytes
-from dfa.devices.ops import COUNTER_INTS, Op
+from dfa.devices.ops import COUNTER_INTS, RUN_GROUP, Op
 from dfa.formulas.traced import Formulas
 
 
@@ -28,15 +27,16 @@ class CpuDevice(OpenclDevice):
         self.threads = min(threads, device.max_compute_units)
         self._team = Team(self.threads)
         self._shape = CpuShape.of(vector_bytes(device), self.dtype.itemsize, self.threads)
-        self._team_lines = np.frombuffer(mmap.mmap(-1, 4 * (2 + self.threads) * COUNTER_INTS, flags=mmap.MAP_PRIVATE), np.int32)
+        self._team_lines = paged_zeros((2 + self.threads) * COUNTER_INTS, np.int32)
         (self._kernel,) = self._build(
-            ["cpu_matmul.cl", "cpu_pooled.cl", "cpu_team.cl", "cpu_mail.cl", "cpu.cl"],
+            ["cpu_matmul.cl", "cpu_pooled.cl", "cpu_rows.cl", "cpu_team.cl", "cpu_mail.cl", "cpu.cl"],
             ["run"],
             WIDTH=self._shape.width,
             PANEL=self._shape.panel,
             NATIVE=is_pocl(device),
             LINUX=sys.platform == "linux",
             LINE=LINE,
+            RUN_GROUP=RUN_GROUP,
             LINE_INTS=COUNTER_INTS,
         )
         self._team_buffer = self._wrap(self._team_lines, cl.mem_flags.READ_WRITE)

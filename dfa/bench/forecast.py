@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any, NamedTuple
 
 from dfa.bench.jobs import python_module
 from dfa.config.settings import Settings
 from dfa.engine.costs import measure_costs, time_tasks
 from dfa.parallel.paper_model import paper_model
-from dfa.parallel.placement import Placement, place
+from dfa.parallel.placement import Placement
 from dfa.parallel.schedule import Schedule, Task
 from dfa.parallel.simulator import Cluster, Wire, simulate
 from dfa.parallel.world import World
@@ -59,7 +58,7 @@ class Forecaster:
         outline = Outline.draw_up(World(), replace(settings, threads=1), Console(False))
         self.network, self.batch, self._device = outline.description.network, outline.batch, outline.device
         self._epoch_steps = -(-outline.data.training_rows // self.batch)
-        self._costs = cache(lambda rule: measure_costs(self._device, self.network, self.batch, rule))
+        self._outlines = {outline.settings.rule: outline}
         self._timed: dict[object, list[float]] = {}
 
     def forget_timings(self) -> None:
@@ -73,11 +72,18 @@ class Forecaster:
         return timing.steady + timing.drain / leg
 
     def paper_speedup(self, ranks: int) -> float:
-        return paper_model(self._costs("dfa"), self._placement(Plan(ranks))).speedup
+        return paper_model(self._outline("dfa").costs, self._placement(Plan(ranks))).speedup
 
     def _placement(self, plan: Plan) -> Placement:
-        costs = self._costs(plan.rule).totals() if plan.rule != "backprop" else None
-        return place(self.network, plan.ranks, costs, plan.placement == "balanced")
+        outline = self._outline(plan.rule)
+        return outline._replace(settings=replace(outline.settings, placement=plan.placement)).placement(plan.ranks)
+
+    def _outline(self, rule: str) -> Outline:
+        if rule not in self._outlines:
+            known = next(iter(self._outlines.values()))
+            costs = measure_costs(self._device, self.network, self.batch, rule)
+            self._outlines[rule] = known._replace(settings=replace(known.settings, rule=rule, delay=0), costs=costs)
+        return self._outlines[rule]
 
     def _task_seconds(self, schedule: Schedule, rank: int) -> dict[Task, float]:
         """Ranks whose tasks have the same shapes are timed once."""

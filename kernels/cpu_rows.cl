@@ -1,0 +1,114 @@
+// The CPU's work on rows of samples: gathering, combining, transposing and scoring them.
+
+// `count` inputs from `index` on. Only a whole vector is read as one, since the samples have no spare room.
+INLINE vec inputs_at(const Memory *memory, long index, int count) {
+  if (count >= WIDTH)
+    return memory->byte_inputs ? JOIN(convert_, VECTOR(REAL))(VECTOR(vload)(0, memory->inputs + index))
+                               : load((global const real *)memory->inputs + index);
+  Lanes some = {(vec)0};
+  _Pragma("nounroll") for (int i = 0; i < count; i++) some.lane[i] = input_at(memory, index + i);
+  return some.all;
+}
+
+// `a` gives the length of a sample, and the first of its columns to take.
+static void gather(const Memory *memory, global const Op *op, int step) {
+  const int columns = op->columns, size = memory->byte_inputs ? 1 : sizeof(real);
+  global const real *scale = locate(memory, op->side, step), *offset = scale + op->side.stride;
+  global real *out = locate(memory, op->out, step);
+  const long first = (long)step * memory->batch + op->first_row;
+  for (int row = 0; row < op->rows; row++, out += op->out.stride) {
+    const long start = sample_at(memory, first + row) * op->a.stride + op->a.offset;
+    // Shuffled samples come from main memory: ask early for one that is a few rows on, or in the next step.
+    const long later = first + row + 4 + (row + 4 < op->rows ? 0 : memory->batch - op->rows);
+    global const uchar *next = memory->inputs + (sample_at(memory, later) * op->a.stride + op->a.offset) * size;
+    int c = 0;
+    for (; c + WIDTH <= columns; c += WIDTH) {
+      prefetch_line(next + c * size);
+      store(out + c, multiply_add(inputs_at(memory, start + c, WIDTH), load(scale + c), load(offset + c)));
+    }
+    prefetch_line(next + (columns - 1) * size);
+    for (; c < columns; c++) out[c] = multiply_add(input_at(memory, start + c), scale[c], offset[c]);
+  }
+}
+
+static void combine(const Memory *memory, global const Op *op, int step) {
+  global const real *source = locate(memory, op->a, step);
+  global real *out = locate(memory, op->out, step);
+  const int how = op->finish, columns = op->columns;
+  for (int row = 0; row < op->rows; row++, source += op->a.stride, out += op->out.stride) {
+    int c = 0;
+    for (; c + WIDTH <= columns; c += WIDTH) store(out + c, COMBINED(how, load(out + c), load(source + c)));
+    for (; c < columns; c++) out[c] = COMBINED(how, out[c], source[c]);
+  }
+}
+
+INLINE void turn(vec *square) {
+  vec shuffled[WIDTH];
+  UNROLL for (int round = 1; round < WIDTH; round *= 2) {
+    UNROLL for (int i = 0; i < WIDTH / 2; i++) {
+      shuffled[i] = (vec)(square[2 * i].even, square[2 * i + 1].even);
+      shuffled[i + WIDTH / 2] = (vec)(square[2 * i].odd, square[2 * i + 1].odd);
+    }
+    UNROLL for (int i = 0; i < WIDTH; i++) square[i] = shuffled[i];
+  }
+}
+
+// Fills `rows` x `columns` of `out`, a square at a time. Spare lanes at the end of a row become zero.
+static void transpose(global const real *source, long source_stride, global real *out, long out_stride, int rows,
+                      int columns) {
+  for (int c = 0; c < columns; c += WIDTH)
+    for (int row = 0; row < rows; row += WIDTH) {
+      vec square[WIDTH];
+      global const real *from = source + c * source_stride + row;
+      UNROLL for (int i = 0; i < WIDTH; i++, from += source_stride) {
+        square[i] = c + i < columns ? load(from) : (vec)0;
+        prefetch_far(from + WIDTH * source_stride);
+      }
+      turn(square);
+      global real *to = out + row * out_stride + c;
+      UNROLL for (int i = 0; i < WIDTH; i++, to += out_stride) if (row + i < rows) store(to, square[i]);
+    }
+}
+
+// Like `gather`, but each sample becomes a column.
+static void gather_turned(const Memory *memory, global const Op *op, int step) {
+  const int columns = op->columns, size = memory->byte_inputs ? 1 : sizeof(real);
+  global const real *scale = locate(memory, op->side, step), *offset = scale + op->side.stride;
+  const long first = (long)step * memory->batch + op->first_row, stride = op->out.stride;
+  for (int row = 0; row < op->rows; row += WIDTH) {
+    long starts[WIDTH];
+    for (int i = 0; i < WIDTH; i++) {
+      starts[i] = sample_at(memory, first + row + i) * op->a.stride + op->a.offset;
+      const long later = sample_at(memory, first + row + i + WIDTH) * op->a.stride + op->a.offset;
+      for (int byte = 0; byte < columns * size + 63; byte += 64) prefetch_far(memory->inputs + later * size + byte);
+    }
+    global real *to = locate(memory, op->out, step) + row;
+    for (int c = 0; c < columns; c += WIDTH) {
+      vec square[WIDTH];
+      if (c + WIDTH <= columns) {
+        UNROLL for (int i = 0; i < WIDTH; i++) square[i] = inputs_at(memory, starts[i] + c, WIDTH);
+      } else {
+        vec ends[WIDTH];
+        _Pragma("nounroll") for (int i = 0; i < WIDTH; i++) ends[i] = inputs_at(memory, starts[i] + c, columns - c);
+        UNROLL for (int i = 0; i < WIDTH; i++) square[i] = ends[i];
+      }
+      UNROLL for (int i = 0; i < WIDTH; i++) square[i] = multiply_add(square[i], load(scale + c), load(offset + c));
+      turn(square);
+      UNROLL for (int i = 0; i < WIDTH; i++, to += stride) if (c + i < columns) {
+        prefetch_line(to + WIDTH);
+        store(to, square[i]);
+      }
+    }
+  }
+}
+
+// Samples are turned to lie across a vector's lanes, in the room that `b` gives.
+static void score(const Memory *memory, global const Op *op, int step) {
+  global real *z = locate(memory, op->b, step), *error = z + op->columns * WIDTH;
+  for (int row = 0; row < op->rows; row += WIDTH) {
+    const int count = min((int)op->rows - row, WIDTH);
+    transpose(row_of(memory, op->a, step, row), op->a.stride, z, WIDTH, op->columns, count);
+    score_samples(memory, op, step, row, z, error);
+    transpose(error, WIDTH, row_of(memory, op->out, step, row), op->out.stride, count, op->depth);
+  }
+}
