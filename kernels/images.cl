@@ -32,14 +32,17 @@ INLINE void gather_pixel(const Memory *memory, global const Op *op, int step, in
 INLINE void pool_cell(const Memory *memory, global const Op *op, int step, long image, int y, int x, int column) {
   const Picture p = op->picture;
   global const real *sums = row_of(memory, op->a, step, image * p.height * p.width) + column;
-  vec best = (vec)-INFINITY, best_slope = (vec)0, value, slope;
+  vec best = (vec)-INFINITY, best_slope = (vec)0, slope = (vec)0;
+  const bool rises = op->activation < RISING;  // then only the largest sum needs activating
   vec winner = (vec)(real)(y * p.cell_height * p.width + x * p.cell_width);
   FOR_CELL {
-    activate(op->activation, load(sums + (py * p.width + px) * op->a.stride), &value, &slope);
+    vec value = load(sums + (py * p.width + px) * op->a.stride);
+    if (!rises) activate(op->activation, value, &value, &slope);
     best_slope = value > best ? slope : best_slope;
     winner = value > best ? (vec)(real)(py * p.width + px) : winner;
     best = maximum(value, best);
   }
+  if (rises) activate(op->activation, best, &best, &best_slope);
   store(row_of(memory, op->out, step, framed(op, image, y, x)) + column, best);
   if (op->side.slots) store(AT_CELL(op->side), best);
   if (op->start.slots) {

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 import dfa
+from dfa import extend
 from dfa.data.targets import Targets
 from dfa.devices import numpy_images
 from dfa.formulas import expr
@@ -107,6 +108,16 @@ def test_any_pooled_convolution_matches_numpy(shape, filters, first_pool, rule):
     flags = {"layers": ",".join(words), "rule": rule, "lr": 0.1, "precision": "float64", **ONE_STEP}
     expected = dfa.fit(x, y, device="numpy", **flags).tensors
     assert_close(dfa.fit(x, y, device="opencl:cpu", threads=2, micro_batches=2, **flags).tensors, expected, 1e-10)
+
+
+def test_pooling_follows_an_activation_that_falls():
+    @extend.activation
+    def valley(a):
+        return a * a
+
+    flags = {"layers": "conv5x3,pool2", "activation": "valley", "lr": 0.1, **ONE_STEP}
+    expected = dfa.fit(IMAGES, LABELS, device="numpy", **flags).tensors
+    assert_close(dfa.fit(IMAGES, LABELS, device="opencl:cpu", **flags).tensors, expected, 1e-4)
 
 
 def test_a_callback_gets_a_convolutions_delta_for_every_pixel():

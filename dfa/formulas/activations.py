@@ -11,3 +11,4 @@ ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
     "identity": lambda a: a,
 }
 BUILT_IN = tuple(ACTIVATIONS)
+"""None of them ever falls, so max pooling can come before them."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from dfa.devices.opencl.records import declarations
+from dfa.formulas.activations import BUILT_IN
 from dfa.formulas.expr import Expr, ordered
 from dfa.formulas.traced import Formulas, Function
 
@@ -32,6 +33,7 @@ def program_source(files: Sequence[str], defines: Mapping[str, int], formulas: F
         **defines,
         "STATES": formulas.states,
         "FACTORS": max(1, len(formulas.factors.outputs)),
+        "RISING": len(BUILT_IN),
         "SOFTMAX": formulas.softmax,
         "DENSE_TARGETS": formulas.dense_targets,
     }
