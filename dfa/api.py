@@ -18,12 +18,13 @@ from dfa.config.settings import Settings
 from dfa.config.sources import chosen, resolve
 from dfa.data.dataset import Dataset
 from dfa.data.encoding import Encoding
+from dfa.data.in_memory import read_object
 from dfa.data.preparation import load as load_data
 from dfa.data.preparation import prepare
 from dfa.data.samples import Array, Splits
 from dfa.data.sources import ARRAYS
 from dfa.errors import DfaError
-from dfa.model import Data, Model, array_samples
+from dfa.model import Data, Model
 from dfa.network import Slice
 from dfa.parallel.world import World, join_world
 from dfa.runs.folder import METRICS, Row
@@ -67,11 +68,8 @@ def fit(
     world, from_file = join_world(), isinstance(data, str | Path)
 
     def from_arrays(full: Settings, inherited: Encoding | None) -> Dataset:
-        return prepare(
-            Splits(array_samples("the data", data, targets), test and array_samples("the test data", *test)),
-            full,
-            inherited,
-        )
+        splits = Splits(read_object("the data", data, targets), test and read_object("the test data", *test))
+        return prepare(splits, full, inherited)
 
     def check() -> bool:
         if from_file and (targets is not None or test is not None):

@@ -5,11 +5,13 @@ from __future__ import annotations
 import argparse
 import io
 import os
+import re
 import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from dfa.errors import DfaError, SharedError, explain
@@ -31,7 +33,9 @@ class Parser(argparse.ArgumentParser):
         )
 
     def error(self, message: str) -> NoReturn:
-        raise SharedError(f"{message} (see --help)")
+        unknown = re.match(r"unrecognized arguments: (--[^ =]+)", message)
+        close = get_close_matches(unknown[1], self._option_string_actions, 1, 0.75) if unknown else []
+        raise SharedError(f"{message}. Did you mean {close[0]}?" if close else f"{message} (see --help)")
 
     def print_help(self, file: Any = None) -> None:
         if launched_rank() == 0:

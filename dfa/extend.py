@@ -2,7 +2,7 @@
 
 import runpy
 from collections.abc import Callable, MutableMapping
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 from dfa.errors import DfaError
 from dfa.formulas.activations import ACTIVATIONS
@@ -19,6 +19,7 @@ __all__ = [
 ]  # fmt: skip
 
 T = TypeVar("T")
+P = ParamSpec("P")
 _BUILT_IN = {*ACTIVATIONS, *LOSSES, *OPTIMIZERS, *RULES, *LAYERS}
 
 
@@ -28,9 +29,21 @@ def _add(registry: MutableMapping[str, T], name: str, item: T) -> None:
     registry[name] = item
 
 
+def _explained(formula: Callable[P, T]) -> Callable[P, T]:
+    def checked(*symbols: P.args, **named: P.kwargs) -> T:
+        try:
+            return formula(*symbols, **named)
+        except (TypeError, AttributeError) as error:
+            raise DfaError(
+                f"{formula.__name__} may use only arithmetic and the functions of dfa.extend ({error})"
+            ) from error
+
+    return checked
+
+
 def activation(formula: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
     """A decorator for f(a)."""
-    _add(ACTIVATIONS, formula.__name__, formula)
+    _add(ACTIVATIONS, formula.__name__, _explained(formula))
     return formula
 
 
@@ -38,7 +51,7 @@ def loss(softmax: bool = False) -> Callable[[Callable[[Expr, Expr], Expr]], Call
     """A decorator for term(z, y). With `softmax`, z is the log of the class's probability."""
 
     def add(term: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
-        _add(LOSSES, term.__name__, Loss(term, softmax))
+        _add(LOSSES, term.__name__, Loss(_explained(term), softmax))
         return term
 
     return add
@@ -48,7 +61,7 @@ def optimizer(rate: float, states: int = 0) -> Callable[[Step], Step]:
     """A decorator for step(w, g, state, lr, t), which returns [w, *state]. `rate` is the default for lr."""
 
     def add(step: Step) -> Step:
-        _add(OPTIMIZERS, step.__name__, Optimizer(step, rate, states))
+        _add(OPTIMIZERS, step.__name__, Optimizer(_explained(step), rate, states))
         return step
 
     return add

@@ -18,7 +18,7 @@ from dfa.parallel.placement import place
 from dfa.parallel.world import World
 from dfa.runs.description import Description
 
-_OUTPUTS_A_PASS = 1 << 22
+_NUMBERS_A_PASS = 1 << 22
 _SMALL_BATCHES = 8, 48
 """Small requests have programs of their own, so that a few samples do not pay for a tall batch."""
 _WAKING_THREADS = 10
@@ -37,10 +37,11 @@ class Predictor:
         say: Callable[[str], None],
     ) -> None:
         """Only rank 0 has the model. `settings` chooses the device."""
-        self._world, self._model, self._description, self._say = world, model, description, say
+        self._world, self._description, self._say = world, description, say
+        self._scaling, self._model = _keeping_zeros(description, model)
         self._settings = replace(settings, precision=description.precision)
         self._placement = place(description.network, world.size)
-        self._pass = max(1, _OUTPUTS_A_PASS // description.network.outputs // 240) * 240
+        self._pass = max(1, _NUMBERS_A_PASS // description.network.outputs // 240) * 240
         self._workers: dict[bool, Worker] = {}
         self._singles: dict[np.dtype, Callable[[Array], Array]] = {}
 
@@ -65,33 +66,37 @@ class Predictor:
         """One for small requests and one for large, since they suit different threads and layouts."""
         large = rows > _SMALL_BATCHES[-1]
         if large not in self._workers:
-            sizes = [self._pass] if large else _SMALL_BATCHES
-            self._workers[large] = self._load(sizes, self._description.encoding.device_scaling, self._model)
+            self._workers[large] = self._load([self._pass] if large else _SMALL_BATCHES)
         return self._workers[large]
 
     @cached_property
     def _lone_worker(self) -> Worker:
-        """The inputs' offsets move into the first bias. A zero then stays a zero, and a device can skip its weights."""
-        model, (scale, offset) = self._model, self._description.encoding.device_scaling
-        assert model
-        if self._description.network.layers[0].window:
-            return self._load([1], np.array([scale, offset]), model)
-        moved = np.where(np.abs(offset) <= _MOVABLE_OFFSET, offset, 0).astype(float)
+        return self._load([1])
 
-        def source(name: str, piece: Slice) -> Array:
-            values = model(name, piece)
-            if (name, piece.layer) == ("bias", 0):
-                values = values + np.einsum("ni,i", model("weight", piece), moved)
-            return values
-
-        return self._load([1], np.array([scale, offset - moved]), source)
-
-    def _load(self, sizes: Sequence[int], scaling: Array, model: Source | None) -> Worker:
+    def _load(self, sizes: Sequence[int]) -> Worker:
         network, large = self._description.network, sizes[-1] > _SMALL_BATCHES[-1]
         work = network.step_work(min(240, sizes[0]), trains=False) / (1 if large else _WAKING_THREADS)
         jobs = [Job.forward(network, self._placement, samples, scored=False) for samples in sizes]
         device = open_device(self._world, self._settings, self._description.formulas(), work, self._say)
-        worker = Worker(self._world, device, jobs, scaling, self._settings.transport)
+        worker = Worker(self._world, device, jobs, self._scaling, self._settings.transport)
         for name in worker.tensor_names:
-            worker.scatter(name, model)
+            worker.scatter(name, self._model)
         return worker
+
+
+def _keeping_zeros(description: Description, model: Source | None) -> tuple[Array, Source | None]:
+    """Moves the inputs' offsets into the first bias. A zero then stays a zero, and a device can skip its weights."""
+    scale, offset = scaling = description.encoding.device_scaling
+    if description.network.layers[0].window:  # its padding takes no offset
+        return scaling, model
+    moved = np.where(np.abs(offset) <= _MOVABLE_OFFSET, offset, 0)
+
+    def source(name: str, piece: Slice) -> Array:
+        assert model
+        if (name, piece.layer) != ("bias", 0):
+            return model(name, piece)
+        parts = even_parts(piece.neurons, ceil_div(piece.width * len(moved), _NUMBERS_A_PASS))
+        shifts = [(model("weight", Slice(0, part.start, part.stop)) * moved).sum(axis=1) for part in parts]
+        return np.asarray(model(name, piece) + np.concatenate(shifts), description.precision)
+
+    return np.array([scale, offset - moved]), source if model else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from dfa.config.settings import Settings
 from dfa.data.dataset import Arrays
+from dfa.data.in_memory import read_object
 from dfa.data.samples import Array, Samples
 from dfa.data.sources import read_source
 from dfa.errors import DfaError
@@ -23,7 +24,7 @@ from dfa.runs.model_file import ModelFile
 from dfa.runs.tensor_file import write_tensors
 
 Data = ArrayLike | Path
-"""An array with a sample along its first axis, or anything that --data takes."""
+"""An array with a sample along its first axis, a data frame, or anything that --data takes."""
 
 
 @dataclass(eq=False)
@@ -66,7 +67,7 @@ class Model:
         return self.description.probabilities(self.outputs(data))
 
     def score(self, data: Data, targets: ArrayLike | None = None) -> float:
-        """Accuracy, or R² for regression. A file brings its own targets."""
+        """Accuracy, or R² for regression. A table or file may bring its own targets."""
         samples, coding = self._samples(data, targets), self.description.encoding.targets
         score = coding.score(self.outputs(samples.inputs), coding.encode(samples))
         return score["accuracy" if self.labels else "r2"]
@@ -101,12 +102,13 @@ class Model:
         )
 
     def _samples(self, data: Data, targets: ArrayLike | None = None) -> Samples:
+        encoding = self.description.encoding
         if not isinstance(data, str | Path):
-            return array_samples("the data", data, targets)
-        train, test = read_source(str(data), self.description.encoding.image_shape)
+            return encoding.samples(read_object("the data", data, targets))
+        train, test = read_source(str(data), encoding.image_shape)
         read = train if test is None else test
         assert read is not None
-        return self.description.encoding.samples(read)
+        return encoding.samples(read if targets is None else replace(read, targets=np.asarray(targets)))
 
     @cached_property
     def _single_shapes(self) -> set[tuple[int, ...]]:
@@ -126,14 +128,3 @@ def _finite(sample: Array) -> Array:
     if not np.isfinite(sample).all():
         raise DfaError("the data: the inputs hold NaN or infinity")
     return sample
-
-
-def array_samples(origin: str, inputs: Data, targets: ArrayLike | None) -> Samples:
-    try:
-        array = inputs if isinstance(inputs, np.memmap) else np.asarray(inputs)
-        array = array.astype(float) if array.dtype == object else array
-    except (ValueError, TypeError) as error:
-        raise DfaError(
-            f"{origin} must be an array of numbers ({error}). For text columns, save a table and pass its path"
-        ) from None
-    return Samples(origin, array, None if targets is None else np.asarray(targets))

@@ -81,7 +81,7 @@ def _report(
         )
     if request.out:
         predictions = targets.decode(outputs).reshape(len(outputs), -1).T
-        names = table.targets if table else range(len(predictions))
+        names = table.targets if table and table.targets else range(len(predictions))
         columns = {
             "prediction" if len(predictions) == 1 else f"prediction_{name}": column
             for name, column in zip(names, predictions, strict=True)

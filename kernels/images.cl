@@ -33,7 +33,7 @@ INLINE void pool_cell(const Memory *memory, global const Op *op, int step, long 
   const Picture p = op->picture;
   global const real *sums = row_of(memory, op->a, step, image * p.height * p.width) + column;
   vec best = (vec)-INFINITY, best_slope = (vec)0, slope = (vec)0;
-  const bool rises = op->activation < RISING;  // then only the largest sum needs activating
+  const bool rises = op->activation >= FIRST_RISING;  // then only the largest sum needs activating
   vec winner = (vec)(real)(y * p.cell_height * p.width + x * p.cell_width);
   FOR_CELL {
     vec value = load(sums + (py * p.width + px) * op->a.stride);

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+import reference
 from helpers import ROOT, assert_identical, python, succeed
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -127,4 +128,7 @@ def test_a_lone_sample_gets_the_outputs_that_it_would_in_a_batch(inputs, width, 
     x = (random.integers(0, 256, (60, inputs)) * (random.random((60, inputs)) < 0.4)).astype(dtype)
     x[:, 0] = 200 + np.arange(60) % 3  # an offset too large to move into the bias
     model = dfa.fit(x, np.arange(60) % 3, layers=[width, 130], epochs=1, device="opencl:cpu", threads=threads)
-    np.testing.assert_allclose(np.vstack([model.outputs(row[None]) for row in x[:5]]), model.outputs(x)[:5], atol=2e-5)
+    np.testing.assert_array_equal(np.vstack([model.outputs(row[None]) for row in x[:5]]), model.outputs(x)[:5])
+    scale, offset = model.description.encoding.scaling
+    expected = reference.forward(model.tensors, ["relu", "relu"], x * scale + offset)[1][-1]
+    np.testing.assert_allclose(model.outputs(x), expected, atol=1e-4)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from helpers import python, refuse, succeed, summary, train_here
+from helpers import python, refuse, start, succeed, summary, train_here
 
 from dfa.errors import DfaError
 
@@ -88,3 +88,14 @@ def test_a_run_is_never_overwritten(blobs):
     with pytest.raises(DfaError, match="never overwritten"):
         train_here(data=blobs, epochs=2, out="run")
     assert Path("run/model.safetensors").read_bytes() == before
+
+
+def test_a_mistyped_flag_gets_a_suggestion():
+    assert "Did you mean --batch-size?" in refuse("dfa.train", "--batchsize", 8)
+
+
+def test_a_run_is_saved_when_its_reader_leaves(blobs):
+    job = start("-m", "dfa.train", "--data", blobs, "--epochs", 2, "--device", "numpy", "--out", "run")
+    job.stdout.close()
+    assert job.wait(60) == 0, job.stderr.read()
+    assert Path("run/model.safetensors").exists()

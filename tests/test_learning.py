@@ -120,6 +120,15 @@ def test_pooling_follows_an_activation_that_falls():
     assert_close(dfa.fit(IMAGES, LABELS, device="opencl:cpu", **flags).tensors, expected, 1e-4)
 
 
+def test_a_formula_that_calls_numpy_is_told_what_it_may_use():
+    @extend.activation
+    def wave(a):
+        return np.sin(a)
+
+    with pytest.raises(dfa.DfaError, match="wave may use only"):
+        dfa.fit(IMAGES, LABELS, activation="wave", device="numpy")
+
+
 def test_a_callback_gets_a_convolutions_delta_for_every_pixel():
     seen = []
     flags = {"layers": "conv5x3,pool2", "activation": "tanh", "precision": "float64", "device": "numpy", **ONE_STEP}

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any, TypeVar
 
+import numpy as np
+
 from dfa.config import values as parse
 from dfa.data.strokes import FEATURE_SETS, SPACINGS
 from dfa.errors import DfaError
@@ -151,12 +153,23 @@ class Settings:
                 raise DfaError(message)
 
 
+SUBJECTS = {
+    "data": "data",
+    "layers": "network",
+    "rule": "learning",
+    "micro_batches": "ranks",
+    "device": "device",
+    "checkpoint_seconds": "the run",
+}
+"""The setting that opens each part of --help."""
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
 def as_text(value: object) -> str:
-    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    return ",".join(map(str, value)) if isinstance(value, list | tuple | np.ndarray) else str(value)
 
 
 def parsed(given: Mapping[str, object]) -> dict[str, Any]:

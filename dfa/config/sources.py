@@ -9,7 +9,7 @@ from typing import Any
 
 import tomli_w
 
-from dfa.config.settings import Settings, as_text, flag, parsed
+from dfa.config.settings import SUBJECTS, Settings, as_text, flag, parsed
 from dfa.errors import DfaError
 
 PRESETS = Path(__file__).parent / "presets"
@@ -22,15 +22,19 @@ def preset_names() -> list[str]:
 def add_flags(
     parser: argparse.ArgumentParser, only: Collection[str] | None = None, without: Collection[str] = ()
 ) -> None:
+    add = parser.add_argument
     for setting in fields(Settings):
+        if only is None and setting.name in SUBJECTS:
+            add = parser.add_argument_group(SUBJECTS[setting.name]).add_argument
         if (only is None or setting.name in only) and setting.name not in without:
             about = setting.metadata
             default = (
                 "" if setting.default is None or not about["metavar"] else f" (default: {as_text(setting.default)})"
             )
             form = {"metavar": about["metavar"]} if about["metavar"] else {"action": argparse.BooleanOptionalAction}
-            parser.add_argument(flag(setting.name), help=about["help"] + default, **form)
+            add(flag(setting.name), help=about["help"] + default, **form)
     if only is None:
+        parser.usage = "%(prog)s [options]"
         parser.add_argument("--preset", metavar="NAME", help=f"start from a recipe: {', '.join(preset_names())}")
         parser.add_argument("--config", metavar="FILE.toml", help="start from a file, such as a run's config.toml")
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from dfa import machine
 from dfa.data.samples import Array, listed
-from dfa.data.table import Table, distinct, numbered
+from dfa.data.table import Table, distinct, float_type, numbered
 from dfa.errors import DfaError
 
 LABEL_NAMES = ("label", "labels", "class", "target", "y")
@@ -45,6 +45,8 @@ def target_columns(table: Table, given: Sequence[str] | None, task: str | None) 
         found = [name for name in names if name.casefold() in LABEL_NAMES]
         if len(found) == 1 and not (found[0].casefold() == "y" and table.find("x")):
             return found
+        if all(map(table.find, ["stroke", *"txy"])):
+            raise DfaError(f"{table.origin} holds pen strokes: add --strokes sincos, or name a --target")
         doubt = (
             "several columns are named like a label" if len(found) > 1 else "no column is clearly named like a label"
         )
@@ -121,7 +123,7 @@ def under_names(table: Table, names: Sequence[str], targets: Sequence[str], had_
 
 def column_inputs(table: Table, columns: Sequence[Column]) -> Array:
     width = sum(column.width for column in columns)
-    dtype = np.dtype(np.float32 if width > 100 else np.float64)
+    dtype = np.dtype(float_type(width))
     machine.require_memory(width * len(table) * dtype.itemsize, table.origin)
     parts = [part for column in columns for part in _inputs_of(table, column)]
     inputs = np.empty((len(table), width), dtype)

@@ -31,6 +31,7 @@ class Layout:
     names: list[str]
     has_header: bool
     targets: list[str]
+    """Empty if they were given beside it."""
     inputs: list[Column]
 
 
@@ -93,9 +94,14 @@ class Encoding:
             return read
         if self.sampler:
             return stroke_samples(read, self.sampler)
-        if not self.table:
-            return Samples(read.origin, column_inputs(read, [Column(name) for name in read.columns]), None)
+        if not self.table:  # trained on arrays, so a missing cell can only take its input's centre
+            scale, offset = self.scaling
+            centres = np.resize(-offset / np.where(scale, scale, 1), len(read.columns))
+            columns = [Column(name, fill=centre) for name, centre in zip(read.columns, centres, strict=True)]
+            return Samples(read.origin, column_inputs(read, columns), read.targets)
         table = under_names(read, self.table.names, self.table.targets, self.table.has_header)
+        if read.targets is not None or not self.table.targets:
+            return Samples(table.origin, column_inputs(table, self.table.inputs), read.targets)
         if any(table.filled(found).any() for found in map(table.find, self.table.targets) if found):
             table = table.rows(table.filled_rows())  # a blank row among labelled ones is no sample
         names = [found for name in self.table.targets if (found := table.find(name)) and table.filled(found).all()]
@@ -108,7 +114,10 @@ class Encoding:
         shape = samples.inputs.shape[1:]
         ours, theirs = ([size for size in each if size > 1] for each in (self.shape, shape))
         if math.prod(shape) != self.features or (ours != theirs and min(len(ours), len(theirs)) > 1):
-            raise DfaError(f"{samples.origin}: a sample has shape {list(shape)}, and the model takes {self.shape}")
+            hint = ". Give a lone sample a first axis, as in x[None]" * (samples.inputs.size == self.features)
+            raise DfaError(
+                f"{samples.origin}: a sample has shape {list(shape)}, and the model takes {self.shape}{hint}"
+            )
         if isinstance(samples.inputs, np.memmap) and samples.inputs.filename and self.shift is None:
             return samples.inputs
         inputs = samples.inputs.reshape(len(samples), -1)

@@ -82,17 +82,23 @@ def _fit(read: Samples | Table, settings: Settings, labels: Array | None, notes:
         train = stroke_samples(read, sampler)
     else:
         return _fit_table(read, settings, notes)
-    targets, held_out = _split(train, settings.task or task_for(train), settings, labels)
+    task = settings.task or (task_for(train) if labels is None else "classify")
+    targets, held_out = _split(train, task, settings, labels)
     scaling = fit_scaling(train, np.flatnonzero(~held_out), settings.scale)
     return train, Encoding(list(train.inputs.shape[1:]), *scaling, targets, sampler=sampler), held_out
 
 
 def _fit_table(read: Table, settings: Settings, notes: list[str]) -> Prepared:
-    names = target_columns(read.rows(read.filled_rows()), settings.target, settings.task)
-    table = _with_targets(read, names, notes)
-    values, task = targets_of(table, names, settings.task)
+    if read.targets is None:
+        names = target_columns(read.rows(read.filled_rows()), settings.target, settings.task)
+        table = _with_targets(read, names, notes)
+        values, task = targets_of(table, names, settings.task)
+    elif settings.target:
+        raise DfaError("the targets are given twice: as an array, and by target=")
+    else:
+        names, table, values, task = [], read, read.targets, None
     train = Samples(table.origin, np.ones(len(table), bool), values)  # the inputs have to wait for the split
-    targets, held_out = _split(train, task, settings, None)
+    targets, held_out = _split(train, task or settings.task or task_for(train), settings, None)
     rows = np.flatnonzero(~held_out)
     columns, left_out = fit_columns(table, names, rows)
     train = replace(train, inputs=column_inputs(replace(table, notes=[]), columns))

@@ -60,13 +60,25 @@ def stroke_samples(table: Table, sampler: Sampler) -> Samples:
     if "" in names or not np.isfinite(points).all():
         row = np.argmax(~np.isfinite(points).all(axis=1) | ~table.filled(table.require("stroke")))
         raise DfaError(f"{table.origin}: data row {row + 1} lacks its stroke, t, x or y")
+    _check_names(table, names, which)
     order = np.argsort(which, kind="stable")
     starts = np.searchsorted(which[order], np.arange(len(names)))
-    labels = None
-    if (label := table.find("label")) and table.filled(label).any():
+    labels = table.targets
+    if labels is None and (label := table.find("label")) and table.filled(label).any():
         cells = table.text(label)
-        labels = cells[order[starts]]
+        labels = cells[order[starts]].astype(str)
         if (wrong := (cells != labels[which]) | (cells == "")).any():
             raise DfaError(f"{table.origin}: stroke {names[which[wrong.argmax()]]} needs one label on all its points")
     inputs = np.array([sampler(trace) for trace in np.split(points[order], starts[1:])])
-    return Samples(table.origin, inputs, None if labels is None else labels.astype(str), names)
+    return Samples(table.origin, inputs, labels, names)
+
+
+def _check_names(table: Table, names: list[str], which: Array) -> None:
+    """Rows may be in any order. But where they come stroke by stroke, a name that returns is from another recording."""
+    starts = np.flatnonzero(np.diff(which, prepend=-1))
+    if len(names) < len(starts) < len(which) / 3:
+        row = starts[np.argmax(which[starts] != np.arange(len(starts)))]
+        raise DfaError(
+            f"{table.origin}: stroke {names[which[row]]} starts again in data row {row + 1}. "
+            "Give each stroke a name of its own, or put its rows together"
+        )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -41,6 +42,8 @@ class Table:
     notes: list[str] = field(default_factory=list)
     spelling: Callable[[str], Array] | None = None
     """Reads a column again, as it was written."""
+    targets: Array | None = None
+    """Given beside the table, in place of a column."""
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -127,6 +130,37 @@ class Table:
 
     def _place(self, name: str, cells: Array, value: str) -> str:
         return f"{self.origin}: column {name!r} has {value!r} in data row {np.argmax(cells == value) + 1}"
+
+
+def float_type(columns: int) -> type:
+    """A wide table is kept in single precision, which halves its memory."""
+    return np.float32 if columns > 100 else np.float64
+
+
+def tidy_columns(origin: object, names: list[str], cells: Iterable[Array], notes: list[str]) -> dict[str, Array]:
+    """What a `Table` holds, from columns of floats or text in which cells may be masked."""
+    names, columns = list(map(tidy, names)), {}
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise DfaError(f"{origin} has two columns named {twice[0]!r}")
+    for name, column in zip(names, cells, strict=True):
+        if column.dtype.kind == "f":
+            column = np.ma.filled(column, np.nan)
+        else:
+            values, where = distinct(np.ma.filled(column, ""))
+            values, which = distinct(
+                np.array(["" if (text := tidy(value)) in MISSING else text for value in values], object)
+            )
+            mended = slips(values, np.bincount(which[where]).tolist()) if len(values) <= 1000 else {}
+            notes += [f"read {slip!r} as {word!r} in {name!r}" for slip, word in mended.items()]
+            column = np.array([mended.get(value, value) for value in values], object)[which[where]]
+        columns[name] = column
+    # A sheet's empty margins come out as columns with no name and no cells.
+    blank = [
+        name
+        for name in columns
+        if re.fullmatch(r"(column)?\d+", name) and not Table("", columns, True).filled(name).any()
+    ]
+    return {name: column for name, column in columns.items() if name not in blank} or columns
 
 
 def distinct(cells: Array) -> tuple[list[str], Array]:

@@ -16,13 +16,11 @@ from isal.igzip_lib import IsalError
 
 from dfa import machine
 from dfa.data.samples import Array
-from dfa.data.table import MISSING, NUMBER, Table, distinct, slips, tidy
+from dfa.data.table import MISSING, NUMBER, Table, float_type, tidy_columns
 from dfa.errors import DfaError
 
 MOST_COLUMNS = 20_000
 _SNIFFED_CELLS = 400_000
-_WIDE = 100
-"""A table of more columns is read in single precision, which halves its memory."""
 
 
 def read_table(path: Path, header: bool | None = None, as_text: bool = False) -> Table:
@@ -64,7 +62,7 @@ def _parquet(database: duckdb.DuckDBPyConnection, path: Path) -> Table:
     kinds = [_float_type(len(relation.columns)) if numeric.match(str(kind)) else "VARCHAR" for kind in relation.types]
     cast = relation.project(", ".join(f"#{index}::{kind} AS c{index}" for index, kind in enumerate(kinds, 1)))
     notes: list[str] = []
-    return Table(str(path), _columns(relation.columns, cast.fetchnumpy(), path, notes), True, notes=notes)
+    return Table(str(path), tidy_columns(path, relation.columns, cast.fetchnumpy().values(), notes), True, notes=notes)
 
 
 def _literal(path: Path) -> str:
@@ -135,7 +133,7 @@ def _delimited(
     names = names if header else [str(number) for number in range(1, len(kinds) + 1)]
     notes = [f"skipped {skipped} line{'s' * (skipped > 1)} above the table"] * bool(skipped)
     notes += ["found no header, so the columns are numbered (--header says otherwise)"] * (not header)
-    return Table(str(path), _columns(names, cells, path, notes), header, delimiter == ",", notes)
+    return Table(str(path), tidy_columns(path, names, cells.values(), notes), header, delimiter == ",", notes)
 
 
 def _is_header(first: list[str], below: list[list[str]], sniffed: bool) -> bool:
@@ -177,35 +175,10 @@ def _first_ragged(head: list[str]) -> str:
 
 
 def _float_type(columns: int) -> str:
-    return "FLOAT" if columns > _WIDE else "DOUBLE"
+    return "FLOAT" if float_type(columns) is np.float32 else "DOUBLE"
 
 
 def _check_size(path: Path, rows: int, columns: int) -> None:
     if columns > MOST_COLUMNS:
         raise DfaError(f"{path} has {columns:,} columns, and the limit is {MOST_COLUMNS:,}. Save wide data as .npy")
     machine.require_memory(rows * columns * 8, str(path), ". Save it as .npy files, which train from the disk")
-
-
-def _columns(names: list[str], cells: dict[str, Any], path: Path, notes: list[str]) -> dict[str, Array]:
-    columns = {}
-    for name, column in zip(map(tidy, names), cells.values(), strict=True):
-        if column.dtype.kind == "f":
-            column = np.ma.filled(column, np.nan)
-        else:
-            values, where = distinct(np.ma.filled(column, ""))
-            values, which = distinct(
-                np.array(["" if (text := tidy(value)) in MISSING else text for value in values], object)
-            )
-            mended = slips(values, np.bincount(which[where]).tolist()) if len(values) <= 1000 else {}
-            notes += [f"read {slip!r} as {word!r} in {name!r}" for slip, word in mended.items()]
-            column = np.array([mended.get(value, value) for value in values], object)[which[where]]
-        if name in columns:
-            raise DfaError(f"{path} has two columns named {name!r}")
-        columns[name] = column
-    # A sheet's empty margins come out as columns with no name and no cells.
-    blank = [
-        name
-        for name in columns
-        if re.fullmatch(r"(column)?\d+", name) and not Table("", columns, True).filled(name).any()
-    ]
-    return {name: column for name, column in columns.items() if name not in blank} or columns

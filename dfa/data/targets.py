@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dfa.data.columns import FEW
 from dfa.data.samples import Array, Samples
 from dfa.data.table import numbered
 from dfa.errors import DfaError
@@ -107,7 +108,7 @@ class Targets:
 
 def _columns(samples: Samples) -> Array:
     if samples.targets is None:
-        raise DfaError(f"{samples.origin} has no targets to train on")
+        raise DfaError(f"{samples.origin} has no targets")
     if samples.targets.dtype.kind not in "buifUSO" or not samples.targets.size:
         raise DfaError(f"{samples.origin}: the targets must be numbers or text")
     targets = samples.targets.reshape(len(samples), -1)
@@ -126,7 +127,20 @@ def task_for(samples: Samples) -> str:
     targets = _columns(samples)
     if targets.shape[1] > 1:
         return "classify" if _one_hot(targets) else "regress"
-    return "regress" if targets.dtype.kind == "f" and (targets != targets.round()).any() else "classify"
+    if targets.dtype.kind == "f" and np.isnan(targets).any():
+        raise DfaError(f"{samples.origin}: some targets are missing. Leave those samples out")
+    if targets.dtype.kind == "f" and (targets != targets.round()).any():
+        return "regress"
+    if targets.dtype.kind not in "uif":
+        return "classify"
+    found = np.unique(targets)
+    # Classes are numbered from 0 or 1, with few gaps.
+    if len(found) > FEW and (found[0] not in (0, 1) or found[-1] > 2 * len(found)):
+        raise DfaError(
+            f"{samples.origin}: the targets are {len(found):,} different whole numbers, "
+            f"from {found[0]:g} to {found[-1]:g}. Say --task classify or --task regress"
+        )
+    return "classify"
 
 
 def class_labels(samples: Samples) -> Array:

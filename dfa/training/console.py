@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -27,7 +28,10 @@ class Console:
 
     def say(self, text: str) -> None:
         if self._speaks:
-            print("\r\x1b[K" * self._live + _printable(text), flush=True)
+            try:
+                print("\r\x1b[K" * self._live + _printable(text), flush=True)
+            except BrokenPipeError:  # a reader such as `head` has left, and the run is still worth finishing
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             self._last = perf_counter()
 
     def header(self, run: Run) -> None:
@@ -97,10 +101,11 @@ class Console:
             self.say(f"rank {rank['rank']:<4}" + "".join(f"{rank[part]:15.4f}" for part in parts))
         model, step = summary["paper_model"], summary["train_seconds"] / max(1, summary["steps"])
         self.say(f"\n{summary['steps']:,} steps in {summary['train_seconds']:.3f} s: {step * 1e6:,.0f} µs a step")
-        self.say(
-            f"the paper's model predicts a speed-up of {model['speedup']:.2f}x on {_count(summary['ranks'], 'rank')}, "
-            "given a core each and free messages"
-        )
+        if summary["ranks"] > 1:
+            self.say(
+                f"the paper's model predicts a speed-up of {model['speedup']:.2f}x on {summary['ranks']} ranks, "
+                "given a core each and free messages"
+            )
         if summary["ranks"] > summary["cores"] * summary["hosts"]:
             self.say(
                 f"sharing cores made a step {step / model['single_step']:.1f} times as long as the "

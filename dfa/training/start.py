@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from dfa.config.settings import Settings, parsed
+from dfa.config.settings import Settings, flag, parsed
 from dfa.config.sources import chosen
 from dfa.data.encoding import Encoding
 from dfa.devices.base import Array
@@ -40,8 +40,20 @@ def starting_settings(given: Mapping[str, Any]) -> Settings:
         own |= {"activation": [layer.activation for layer in network.layers[:-1]] or None}
         if not description.encoding.targets.dense:
             own |= {"loss": next(name for name, loss in LOSSES.items() if loss.link == description.link)}
+        for name, value in _fixed_by(description.encoding).items():
+            if named.get(name, value) != value:
+                raise DfaError(f"{flag(name)} cannot change with --init: the model has {value or 'none'}")
+            own[name] = value
         named = parsed({name: value for name, value in own.items() if name not in named}) | named
     return Settings(**named)
+
+
+def _fixed_by(encoding: Encoding) -> dict[str, object]:
+    fixed: dict[str, object] = {"coding": encoding.targets.coding, "strokes": None}
+    if sampler := encoding.sampler:
+        fixed |= {"strokes": sampler.features, "stroke_points": sampler.points}
+        fixed |= {"stroke_spacing": sampler.spacing, "stroke_grid": sampler.grid}
+    return fixed
 
 
 def initialise(worker: Worker, settings: Settings) -> None:

@@ -75,12 +75,15 @@ def resume(world: World, path: str, changes: Mapping[str, Any], console: Console
 def _resumed_settings(folder: RunFolder, changes: Mapping[str, Any]) -> Settings:
     if not (folder.path / CONFIG).is_file():
         raise DfaError(f"{folder.path} is not a run folder: it has no {CONFIG}")
-    settings = Settings(**read_toml(folder.path / CONFIG), out=changes.get("out") and str(folder.path))
+    try:
+        settings = Settings(**read_toml(folder.path / CONFIG), out=changes.get("out") and str(folder.path))
+    except DfaError as error:
+        raise DfaError(f"{error}. A run that began with --plugin needs it again") from None
     for name, value in changes.items():
         if name not in CHANGEABLE and value != (saved := getattr(settings, name)):
             raise DfaError(
                 f"a resumed run keeps its {flag(name)}, which is {as_text(saved)}. To change it, "
-                f"start a new run with --init {folder.path}"
+                f"start a new run; --init {folder.path} takes these weights along"
             )
     own_start = {"init": str(folder.path / INIT)} if (folder.path / INIT).exists() else {}
     return replace(settings, **{**changes, **own_start})

@@ -33,7 +33,7 @@ def program_source(files: Sequence[str], defines: Mapping[str, int], formulas: F
         **defines,
         "STATES": formulas.states,
         "FACTORS": max(1, len(formulas.factors.outputs)),
-        "RISING": len(BUILT_IN),
+        "FIRST_RISING": max((i + 1 for i, name in enumerate(formulas.activations) if name not in BUILT_IN), default=0),
         "SOFTMAX": formulas.softmax,
         "DENSE_TARGETS": formulas.dense_targets,
     }
