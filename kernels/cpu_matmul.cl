@@ -107,7 +107,7 @@ INLINE void tile(Product *p, int row, const int rows, const int vectors, const b
 
 // Covers the rows with the tallest tiles that the registers hold, and the rest with tiles of 4 and 1.
 INLINE void panel(Product *p, int rows, const int vectors, const bool gradient) {
-  const int tall = 2 * vectors <= PANEL ? MAX_ROWS : 6;
+  const int tall = MAX_ROWS * vectors <= 6 * PANEL ? MAX_ROWS : 6;
   const int bytes = tall * vectors * sizeof(vec);
   if (gradient) p->next_stride = min(64, (bytes + p->depth - 1) / p->depth);
   for (int row = 0, height; row < rows; row += height) {
