@@ -17,7 +17,7 @@ from dfa.devices.base import Array
 from dfa.devices.opencl.limits import CoreLimits
 
 OURS, ONE_CORE, NUMPY = "dfa", "dfa (1 core)", "dfa (NumPy)"
-ROUNDS = 6
+ROUNDS, PREDICTION_ROUNDS = 16, 8
 SETTLE = 0.03  # seconds for the last contestant's threads to stop spinning
 TURN = 0.08  # seconds that a turn should last
 
@@ -104,8 +104,8 @@ class Race:
         times: dict[Entry, list[float]] = {
             entry: [] for entry in field if entry.name not in (NUMPY, ONE_CORE, "PyTorch compile")
         }
-        for turn in range(4):
-            for entry in _contenders(times) if turn else list(times):
+        for turn in range(PREDICTION_ROUNDS):
+            for entry in _contenders(times) if turn >= 2 else list(times):
                 time.sleep(SETTLE)
                 times[entry].append(self.processes.call(entry, process.time_prediction, "dfa", images))
         return _by_name(times, min)
