@@ -27,6 +27,9 @@ kernel void run(MEMORY_PARAMETERS, Launch launch, volatile global int *team_line
       } else if (step >= launch.first_step && step < launch.end_step && (uint)op->lane % team.size == team.member) {
         switch (op->kind) {
           case MATMUL: matmul(&memory, op, step); break;
+#if SKIPS_ZEROS
+          case SPARSE: op += sparse_matmuls(&memory, op, step) ? op->columns : 0; break;
+#endif
           case GATHER: gather(&memory, op, step); break;
           case GATHER_TURNED: gather_turned(&memory, op, step); break;
           case SCORE: score(&memory, op, step); break;

@@ -7,6 +7,7 @@
 
 typedef struct {
   global const real *a, *b, *start;
+  global const real *last_a, *last_b;  // if given, one more term: a column and a row
   global real *out, *side;
   global const int *a_rows, *a_depths;  // a[row][k] is a[a_rows[row] + a_depths[k]]
   long b_stride, start_stride, out_stride, side_stride, state_spacing;
@@ -30,19 +31,19 @@ typedef struct {
 #define pin_pointer(p)
 #endif
 
-INLINE void finish_rows(const Product *p, int row, int rows, const int vectors, const vec *sums, const int how,
-                        const int activation) {
+INLINE void finish_rows(const Product *p, int row, int rows, const int vectors, const vec *sums, int sums_stride,
+                        const int how, const int activation) {
   const long out_stride = p->out_stride, side_stride = p->side_stride;
   global real *out = p->out + row * out_stride, *side = p->side + row * side_stride;
   _Pragma("nounroll") for (int r = 0; r < rows; r++, out += out_stride, side += side_stride) FOR_VECTORS {
     prefetch_far(out + 12 * out_stride + v * WIDTH);
-    finish(how, activation, *sums++, out + v * WIDTH, side + v * WIDTH);
+    finish(how, activation, sums[r * sums_stride + v], out + v * WIDTH, side + v * WIDTH);
   }
 }
 
 // The common epilogues get loops of their own, with no branches inside.
-INLINE void finish_tile(const Product *p, int row, int rows, const int vectors, const vec *sums) {
-#define FINISH(how, activation) finish_rows(p, row, rows, vectors, sums, how, activation)
+INLINE void finish_tile(const Product *p, int row, int rows, const int vectors, const vec *sums, int sums_stride) {
+#define FINISH(how, activation) finish_rows(p, row, rows, vectors, sums, sums_stride, how, activation)
   if (p->finish == STORE) FINISH(STORE, 0);
   else if (p->finish == SCALE) FINISH(SCALE, 0);
   else if (p->activation == 0 && p->finish == ACTIVATE) FINISH(ACTIVATE, 0);
@@ -94,6 +95,8 @@ INLINE void tile(Product *p, int row, const int rows, const int vectors, const b
     pin_pointer(b);
   } while (++k);
   p->next = next;
+  if (SKIPS_ZEROS && p->last_a) FOR_ROWS FOR_VECTORS
+    sums[r][v] = multiply_add((vec)p->last_a[row + r], load(p->last_b + v * WIDTH), sums[r][v]);
 
   if (gradient) {
     real factors[FACTORS];
@@ -118,7 +121,7 @@ INLINE void panel(Product *p, int rows, const int vectors, const bool gradient) 
     if (left >= tall && (tall == 8 || left != 8)) tile(p, row, height = tall, vectors, gradient, spilled);
     else if (left >= 4) tile(p, row, height = 4, vectors, gradient, spilled);
     else tile(p, row, height = 1, vectors, gradient, spilled);
-    if (!gradient) finish_tile(p, row, height, vectors, spilled);
+    if (!gradient) finish_tile(p, row, height, vectors, spilled, vectors);
   }
 }
 
@@ -146,6 +149,34 @@ static void lone_row(const Product *p, int columns) {
   for (int c = 0; c < columns; c += WIDTH) finish(p->finish, p->activation, load(out + c), out + c, p->side + c);
 }
 
+INLINE void describe(Product *p, const Memory *memory, global const Op *op, int step) {
+  p->a = locate(memory, op->a, step);
+  p->a_rows = memory->tables + op->a_rows;
+  p->a_depths = memory->tables + op->a_depths;
+  p->b = locate(memory, op->b, step);
+  p->b_stride = op->b.stride;
+  p->start = op->start.slots ? locate(memory, op->start, step) : 0;
+  p->start_stride = op->start.stride;
+  p->last_a = op->last_b ? memory->arena + op->last_a : 0;
+  p->last_b = memory->arena + op->last_b;
+  p->out = locate(memory, op->out, step);
+  p->out_stride = op->out.stride;
+  p->side = op->side.slots ? locate(memory, op->side, step) : p->out;
+  p->side_stride = op->side.stride;
+  p->state_spacing = op->state_spacing;
+  p->depth = op->depth;
+  p->finish = op->finish;
+  p->activation = op->activation;
+  p->next = (global const char *)(memory->arena + op->next_offset);
+  p->next_stride = op->next_stride;
+  if (op->next_offset < 0) {  // stay a tile ahead in `a`
+    p->next = (global const char *)(p->a + p->a_rows[min(6, (int)op->rows - 1)] + p->a_depths[0]);
+    p->next_stride = 7 * sizeof(real);
+  }
+  if (p->finish == OPTIMIZE)
+    for (int i = 0; i < FACTORS; i++) p->factors[i] = p->side[i];
+}
+
 #define PANEL_CASE(vectors)                                  \
   case vectors:                                              \
     if (p.finish == OPTIMIZE) panel(&p, op->rows, vectors, true); \
@@ -154,30 +185,7 @@ static void lone_row(const Product *p, int columns) {
 
 static void matmul(const Memory *memory, global const Op *op, int step) {
   Product p;
-  p.a = locate(memory, op->a, step);
-  p.a_rows = memory->tables + op->a_rows;
-  p.a_depths = memory->tables + op->a_depths;
-  p.b = locate(memory, op->b, step);
-  p.b_stride = op->b.stride;
-  p.start = op->start.slots ? locate(memory, op->start, step) : 0;
-  p.start_stride = op->start.stride;
-  p.out = locate(memory, op->out, step);
-  p.out_stride = op->out.stride;
-  p.side = op->side.slots ? locate(memory, op->side, step) : p.out;
-  p.side_stride = op->side.stride;
-  p.state_spacing = op->state_spacing;
-  p.depth = op->depth;
-  p.finish = op->finish;
-  p.activation = op->activation;
-  p.next = (global const char *)(memory->arena + op->next_offset);
-  p.next_stride = op->next_stride;
-  if (op->next_offset < 0) {  // stay a tile ahead in `a`
-    p.next = (global const char *)(p.a + p.a_rows[min(6, (int)op->rows - 1)] + p.a_depths[0]);
-    p.next_stride = 7 * sizeof(real);
-  }
-  if (p.finish == OPTIMIZE)
-    for (int i = 0; i < FACTORS; i++) p.factors[i] = p.side[i];
-
+  describe(&p, memory, op, step);
   switch ((op->columns + WIDTH - 1) / WIDTH) {
     PANEL_CASE(1)
     PANEL_CASE(2)

@@ -71,11 +71,24 @@ class Dataset:
 
     def fingerprint(self) -> int:
         """On rank 0: a checksum of all targets, the scaling and up to a thousand of the samples."""
-        inputs, targets = self.train.inputs, self.train.targets
-        assert inputs is not None and targets is not None
-        every = max(1, len(inputs) // 1000, inputs.size >> 22)
-        parts = targets, self.encoding.scaling.astype(np.float32), np.ascontiguousarray(inputs[::every])
+        assert self.train.targets is not None
+        parts = self.train.targets, self.encoding.scaling.astype(np.float32), self._some_inputs()
         return zlib.crc32(b"".join(part.tobytes() for part in parts))
+
+    def late_offsets(self) -> Array | None:
+        """On rank 0, for data that is mostly zeros: the offsets that would hide them, where they are safe to add late.
+
+        An input that is seldom zero may be far smaller than its offset, and would lose digits.
+        """
+        inputs, offsets = self._some_inputs(), self.encoding.device_scaling[1]
+        zeros = (inputs.reshape(len(inputs), -1) == 0).mean(axis=0)
+        late = zeros > 0.1
+        return offsets * late if (zeros * late).mean() > 0.6 and (offsets * late).any() else None
+
+    def _some_inputs(self) -> Array:
+        inputs = self.train.inputs
+        assert inputs is not None
+        return np.ascontiguousarray(inputs[:: max(1, len(inputs) // 1000, inputs.size >> 22)])
 
     def without_arrays(self) -> Dataset:
         return replace(self, train=Arrays(self.train.rows), test=Arrays(self.test.rows))

@@ -43,6 +43,8 @@ class Device(ABC):
     """Whether a neuron's numbers are the same to the bit, however its layer is sliced."""
     skips_losers = False
     """Whether it has `AddWinners` and `Settle`."""
+    skips_zeros = False
+    """Whether zeros in a matmul's `a` save it time, and it takes a `last_term`."""
     host: Array
     """The arena as the host sees it. `pull` and `push` keep it in step with a device that has its own memory."""
 

@@ -68,6 +68,8 @@ class Matmul(Op):
     finish: Epilogue | None = None
     scaling: View | None = None
     """If given, `a` is not stored. It stands for the step's samples, which the device gathers as it needs them."""
+    last_term: tuple[View, View] | None = None
+    """One more column of `a` and row of `b`, each stored as a row. Only for a device that skips zeros."""
     READ = "a", "b", "start"
 
     @property
@@ -91,8 +93,12 @@ class Matmul(Op):
             start,
             finish,
             self.scaling,
+            self.last_term and (self.last_term[0].cut(None, rows), self.last_term[1].cut(None, columns)),
             lag=self.lag,
         )
+
+    def reads(self) -> list[View]:
+        return [*super().reads(), *(self.last_term or ())]
 
     def writes(self) -> list[View]:
         match self.finish:

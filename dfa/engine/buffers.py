@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 
 from dfa.devices.base import Device
-from dfa.devices.memory import LINE, Arena, Panel, View, round_up, row_stride
+from dfa.devices.memory import LINE, Arena, Panel, Tensor, View, round_up, row_stride
 from dfa.network import Slice, Window
 from dfa.parallel.actions import ring_slots
 from dfa.parallel.schedule import Schedule, Value
@@ -99,8 +99,7 @@ class Buffers:
     def gradient(self, weights: View) -> View:
         """The part that matches `weights`, of a tensor laid out like theirs."""
         tensor = weights.tensor
-        panels = [Panel(len(block.columns), block.stride, block.lane) for block in tensor.blocks]
-        return self._reserved(("gradient", tensor), tensor.rows, panels, 1).cut(weights.rows, weights.columns)
+        return self._reserved(("gradient", tensor), tensor.rows, _panels_of(tensor), 1).cut(weights.rows, weights.columns)
 
     def ones(self) -> View:
         """The input that a bias multiplies."""
@@ -108,6 +107,13 @@ class Buffers:
 
     def scaling(self) -> View:
         return self._table("scaling", 2, self._network.inputs, 1)
+
+    def late_offsets(self) -> View:
+        return self._table("late offsets", 1, self._network.inputs, 1)
+
+    def neuron_row(self, name: str, weights: View) -> View:
+        """A number for each neuron of a slice, laid out like its weights."""
+        return self._reserved((name, weights.tensor), 1, _panels_of(weights.tensor), 1)
 
     def factors(self, rate: float, decay: float) -> View:
         self.rates.add((rate, decay))
@@ -140,6 +146,10 @@ class Buffers:
         if key not in self._views:
             self._views[key] = make()
         return self._views[key]
+
+
+def _panels_of(tensor: Tensor) -> list[Panel]:
+    return [Panel(len(block.columns), block.stride, block.lane) for block in tensor.blocks]
 
 
 def _one_block(piece: Slice) -> list[Panel]:

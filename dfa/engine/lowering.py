@@ -42,8 +42,10 @@ class Learning:
 
 class Lowering:
     def __init__(
-        self, buffers: Buffers, parameters: Mapping[Slice, Parameters], learning: Learning, keeps_outputs: bool
+        self, buffers: Buffers, parameters: Mapping[Slice, Parameters], learning: Learning, keeps_outputs: bool, keeps_zeros: bool
     ) -> None:
+        """With `keeps_zeros`, the samples are gathered without their late offsets o: an input is h + o."""
+        self._keeps_zeros = keeps_zeros
         self._buffers, self._schedule, self._network = buffers, buffers.schedule, buffers.schedule.network
         self._parameters, self._learning, self._keeps_outputs = parameters, learning, keeps_outputs
         self._rule = RULES[self._schedule.rule or "frozen"]
@@ -66,7 +68,12 @@ class Lowering:
         below, trains = buffers.of_samples(self._input(piece), rows), self._schedule.rule is not None
         out = buffers.output(piece.layer).cut(rows, piece.neurons)
         finish = Activate(layer.activation, self._delta(piece, rows) if trains else None) if layer.activation else None
-        yield Matmul(out, below, own.weight.values, own.bias.values, finish, self._scaling(below))
+        bias = own.bias.values
+        if self._keeps_zeros and piece.layer == 0:  # W (h + o) + b = W h + (W o + b)
+            bias = buffers.neuron_row("shifted bias", bias)
+            if rows.start == 0:
+                yield Matmul(bias, buffers.late_offsets(), own.weight.values, own.bias.values)
+        yield Matmul(out, below, own.weight.values, bias, finish, self._scaling(below))
         if finish and finish.slope and self._learning.dropout:
             first = sum(each.width for each in self._network.layers[: piece.layer]) + piece.start
             for block in finish.slope.blocks():
@@ -121,7 +128,12 @@ class Lowering:
         if layer.kept < layer.positions:
             yield (unpooled := convolution.unpool(buffers, piece, rows))
             delta = unpooled.out
-        yield self._step(own.weight, piece, rows, below, delta)
+        step, batch = self._step(own.weight, piece, rows, below, delta), range(self._schedule.batch)
+        if self._keeps_zeros and piece.layer == 0 and rows.stop == batch.stop:  # δa (h + o)ᵀ = δa hᵀ + (Σ δa) oᵀ
+            total = buffers.neuron_row("total delta", own.bias.values)
+            yield Matmul(total, buffers.ones().cut(batch).T, self._delta(piece, batch))
+            step = replace(step, last_term=(buffers.late_offsets(), total))
+        yield step
 
     def _step(self, trained: Trained, piece: Slice, rows: range, inputs: View, delta: View) -> Matmul:
         """Micro-batches add inputsᵀ delta to a sum, and the last of them steps the optimizer."""

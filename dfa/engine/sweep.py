@@ -31,6 +31,8 @@ class Job(NamedTuple):
     learning: Learning = Learning()
     computes: bool = True
     """False leaves only the messages, to time them."""
+    late_offsets: Array | None = None
+    """The part of each input's offset that is added after the first layer's matmuls, so that its zeros stay zero."""
 
     @staticmethod
     def forward(network: Network, placement: Placement, samples: int, scored: bool) -> Job:
@@ -47,13 +49,18 @@ class Sweep:
         schedule = self.schedule = job.schedule
         self._rank, self._device = rank, device
         self.buffers = Buffers(schedule, rank, device, arena, ceil_div(job.samples, schedule.batch))
-        lowering = Lowering(self.buffers, parameters, job.learning, device.formulas.dense_targets)
+        self._late_offsets = job.late_offsets if device.skips_zeros else None
+        keeps_outputs, keeps_zeros = device.formulas.dense_targets, self._late_offsets is not None
+        lowering = Lowering(self.buffers, parameters, job.learning, keeps_outputs, keeps_zeros)
         ops = {task: lowering.ops(task) for task in schedule.tasks[rank]}
         self._ops = {task: found if job.computes else [] for task, found in ops.items()}
         self.longest_leg = max(1, _STAGED_NUMBERS // (schedule.batch * schedule.network.inputs))
         """The steps whose samples fit in a staging area, in case they are streamed."""
 
     def bind(self, scaling: Array, link: Link | None) -> None:
+        if self.buffers.has("late offsets"):
+            self._device.write(self.buffers.late_offsets(), self._late_offsets)
+            scaling = np.array([scaling[0], scaling[1] - self._late_offsets])
         if self.buffers.has("scaling"):
             self._device.write(self.buffers.scaling(), scaling)
         if self.buffers.has("ones"):

@@ -29,6 +29,8 @@ from dfa.training.console import Console
 from dfa.training.defaults import batch_rows, completed, layer_rates
 from dfa.training.start import inherited_encoding, initialise, restore
 
+_LATE_OFFSETS_FROM = 8
+"""The smallest batch that repays adding the inputs' offsets late, which costs about as much as two samples."""
 Loader = Callable[[Settings, Encoding | None], Dataset]
 
 
@@ -110,6 +112,9 @@ class Run:
         ]
         for rule in [settings.rule, "backprop"] * settings.diagnostics:
             jobs.append(Job(replace(schedule, rule=rule, micro_batches=1, delay=0), outline.batch))
+        if not (moved or network.layers[0].window) and outline.batch >= _LATE_OFFSETS_FROM:
+            late = world.from_root(data.late_offsets)
+            jobs = [job._replace(late_offsets=late) for job in jobs]
         worker = Worker(world, outline.device, jobs, data.encoding.device_scaling, settings.transport)
         fingerprint = world.from_root(data.fingerprint)
         training, evaluation, *probes = worker.sweeps

@@ -10,7 +10,7 @@ import numpy as np
 from dfa.devices.base import Array, Program, paged_zeros
 from dfa.devices.memory import LINE, Arena, Panel
 from dfa.devices.opencl.cpu_lanes import CpuShape
-from dfa.devices.opencl.cpu_plan import LEFT_BLOCK, Planner
+from dfa.devices.opencl.cpu_plan import LEFT_BLOCK, MOST_PANELS, Planner
 from dfa.devices.opencl.cpu_team import Team
 from dfa.devices.opencl.device import OpenclDevice, set_launch
 from dfa.devices.opencl.records import pack_launch
@@ -28,11 +28,15 @@ class CpuDevice(OpenclDevice):
         self._team = Team(self.threads)
         self._shape = CpuShape.of(vector_bytes(device), self.dtype.itemsize, self.threads)
         self._team_lines = paged_zeros((2 + self.threads) * COUNTER_INTS, np.int32)
+        self.skips_zeros = self._shape.skips_zeros
+        matmuls = ["cpu_matmul.cl", *["cpu_sparse.cl"] * self.skips_zeros]
         (self._kernel,) = self._build(
-            ["cpu_matmul.cl", "cpu_pooled.cl", "cpu_rows.cl", "cpu_team.cl", "cpu_mail.cl", "cpu.cl"],
+            [*matmuls, "cpu_pooled.cl", "cpu_rows.cl", "cpu_team.cl", "cpu_mail.cl", "cpu.cl"],
             ["run"],
             WIDTH=self._shape.width,
             PANEL=self._shape.panel,
+            SKIPS_ZEROS=self.skips_zeros,
+            MOST_PANELS=MOST_PANELS,
             NATIVE=is_pocl(device),
             LINUX=sys.platform == "linux",
             LINE=LINE,

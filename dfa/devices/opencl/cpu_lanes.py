@@ -40,6 +40,11 @@ class CpuShape:
         # AVX2 has 16 registers. AVX-512 and NEON have 32.
         return CpuShape(vector_bytes // itemsize, 2 if vector_bytes == 32 else 4, 64 // itemsize, lanes)
 
+    @property
+    def skips_zeros(self) -> bool:
+        """The sparse matmul is laid out and tuned for AVX2's panels."""
+        return self.panel == 2
+
     def sharers(self, work: int) -> int:
         return max(1, min(self.lanes, work // WORTH_A_LANE))
 

@@ -21,6 +21,8 @@ PACK_ABOVE = 48
 """The tallest batch whose gradient always reads its inputs in place."""
 FETCH_A = -1
 """In place of the next panel, a matmul prefetches the rows of `a`: another core has just made some of them."""
+MOST_PANELS = 5
+"""Panels whose sums the sparse matmul keeps in registers at once."""
 TILE_ROWS = 48
 """A multiple of every tile's height, and of the cache line."""
 
@@ -86,11 +88,9 @@ class Planner:
                 block = deep.cut(rows, None)
                 gathered, gathering = self._gathered(block.a, op, lane)
                 yield Piece((terms.stop, rows.start, -1), gathering)
-                for panel in panels:
-                    record = self._encoder.encode(replace(block, a=gathered).cut(None, panel))
-                    if panel is panels[0] and self._shape.lanes > 1 and op.a.tensor.copies == 1 and len(terms) == depth:
-                        record = record._replace(next_offset=FETCH_A)
-                    yield Piece((terms.stop, rows.start, panel.start), [record])
+                fetches = self._shape.lanes > 1 and op.a.tensor.copies == 1 and len(terms) == depth
+                for group, records in self._by_panels(replace(block, a=gathered), panels, fetches):
+                    yield Piece((terms.stop, rows.start, group[-1].start), records)  # after its panels' update
 
     def _gradient(self, op: Matmul, lane: int, panels: list[range]) -> Iterator[Piece]:
         """A very tall batch is added up in parts that fit the caches. The order of the sum is the same."""
@@ -101,7 +101,7 @@ class Planner:
         for turn, rows in enumerate(parts, 1 - len(parts)):
             part = replace(op, a=op.a.cut(None, rows), b=op.b.cut(rows), start=room if rows.start else op.start)
             yield from self._gradient_part(
-                replace(part, out=room, finish=None) if turn and room else part, lane, panels, turn, len(parts[0])
+                replace(part, out=room, finish=None, last_term=None) if turn and room else part, lane, panels, turn, len(parts[0])
             )
 
     def _gradient_part(
@@ -127,8 +127,29 @@ class Planner:
                     preparing = turned or [*_transposes(inputs, block.a, op.lag)]
                 reached = rows.stop if height > 1 else 0
                 yield Piece((reached, turn, -1), preparing)
-                for panel in panels:
-                    yield Piece((reached, turn, panel.start), [self._encoder.encode(block.cut(None, panel))])
+                for group, records in self._by_panels(block, panels):
+                    yield Piece((reached, turn, group[0].start), records)
+
+    def _by_panels(
+        self, op: Matmul, panels: list[range], fetches: bool = False
+    ) -> Iterator[tuple[list[range], list[Record]]]:
+        """A record for each panel. Where the sparse matmul could do several at once, one more heads them."""
+        records = [self._encoder.encode(op.cut(None, panel)) for panel in panels]
+        if fetches:
+            records[0] = records[0]._replace(next_offset=FETCH_A)
+        full, left = self._shape.panel * self._shape.width, op.a.tensor
+        skips = (
+            self._shape.skips_zeros
+            and len(left.blocks) == 1
+            and not left.window
+            and op.a.shape[1] >= 8
+            and not (op.a.transposed and op.a.shape[0] == 1)
+            and all(record.columns == record.b.stride == full for record in records[:-1])
+            and records[-1].columns <= full
+        )
+        for part in even_parts(range(len(panels)), ceil_div(len(panels), MOST_PANELS) if skips else len(panels)):
+            head = [Record(Kind.SPARSE, op.lag, columns=len(part))] * (len(part) > 1)
+            yield panels[part.start : part.stop], head + records[part.start : part.stop]
 
     def _gathered(self, samples: View, op: Matmul, lane: int) -> tuple[View, list[Record]]:
         """Where a block of a matmul's `a` can be read, and what puts it there."""

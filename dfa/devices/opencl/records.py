@@ -15,7 +15,7 @@ from dfa.network import Pair
 
 Kind = IntEnum(
     "Kind",
-    "MATMUL GATHER GATHER_TURNED GATHER_IMAGES SCORE COMBINE DROPOUT POOL UNPOOL ADD_WINNERS SETTLE "
+    "MATMUL SPARSE GATHER GATHER_TURNED GATHER_IMAGES SCORE COMBINE DROPOUT POOL UNPOOL ADD_WINNERS SETTLE "
     "PERMUTE TRANSPOSE MEET SEND RECEIVE",
 )
 Finish = IntEnum("Finish", "STORE ACTIVATE ACTIVATE_WITH_SLOPE SCALE OPTIMIZE COPY ADD MULTIPLY")
@@ -79,6 +79,9 @@ class Record(NamedTuple):
     """
     a_transposed: int = 0
     b_transposed: int = 0
+    last_a: int = 0
+    last_b: int = 0
+    """Where the column and the row of a matmul's last term start, if it has one."""
     state_spacing: int = 0
     next_offset: int = 0
     next_stride: int = 0
@@ -200,12 +203,15 @@ class Encoder:
         start = Operand.of(op.start)
         first_row, first_column = self.tables.find(offsets, op.a.tensor)
         rows, columns = first_row + op.a.rows.start, first_column + op.a.columns.start
+        last_a, last_b = (Operand.of(view).offset for view in op.last_term or (None, None))
         return self._finished(Kind.MATMUL, op.lag, op.out, op.finish)._replace(
             depth=op.a.shape[1],
             a_rows=columns if op.a.transposed else rows,
             a_depths=rows if op.a.transposed else columns,
             a_transposed=op.a.transposed,
             b_transposed=op.b.transposed,
+            last_a=last_a,
+            last_b=last_b,
             a=_through_tables(op.a),
             b=Operand.of(op.b),
             start=start._replace(stride=0) if op.start and len(op.start.rows) == 1 else start,
