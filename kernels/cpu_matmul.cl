@@ -70,9 +70,9 @@ INLINE void tile(Product *p, int row, const int rows, const int vectors, const b
 #define PREFETCH_NEXT(bytes)                                                                                \
   UNROLL for (int i = 0; i <= (gradient ? STATES : 0); i++) prefetch_far(next + i * spacing * sizeof(real)); \
   next += bytes
-  // A narrow tile is limited by its loads, and has no registers to spare.
-  const bool narrow = 2 * vectors <= PANEL;
-  if (narrow && gradient) FOR_ROWS FOR_VECTORS { PREFETCH_NEXT(sizeof(vec)); }
+  // A narrow tile is limited by its loads, so it prefetches before its loop. So does any gradient tile on AVX2.
+  const bool narrow = 2 * vectors <= PANEL, early = narrow || (gradient && PANEL == 2);
+  if (early && gradient) FOR_ROWS FOR_VECTORS if (narrow || !v) { PREFETCH_NEXT((narrow ? 1 : vectors) * sizeof(vec)); }
   long k = -p->depth;
   _Pragma("nounroll") do {
     const long at = depths[k];
@@ -85,10 +85,10 @@ INLINE void tile(Product *p, int row, const int rows, const int vectors, const b
         pin_vector(sums[r][v]);
       }
     }
-    if (!narrow) {
+    if (!early) {
       PREFETCH_NEXT(next_stride);
       pin_pointer(next);
-    } else if (gradient) {
+    } else if (narrow && gradient) {
       prefetch_far(a[0] + at + 32);
     }
     b += b_stride;

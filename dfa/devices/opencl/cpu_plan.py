@@ -23,13 +23,14 @@ FETCH_A = -1
 """In place of the next panel, a matmul prefetches the rows of `a`: another core has just made some of them."""
 MOST_PANELS = 5
 """Panels whose sums the sparse matmul keeps in registers at once."""
+FEWEST_SPARSE_TERMS = 8
 TILE_ROWS = 48
 """A multiple of every tile's height, and of the cache line."""
 
 
 class Piece(NamedTuple):
     order: tuple[int, int, int]
-    """How many rows of the weights it gets through, its block of the batch, and its panel."""
+    """How many rows of the weights it gets through (-1 for feedback), its block of the batch, and its panel."""
     records: list[Record]
 
 
@@ -142,8 +143,7 @@ class Planner:
             self._shape.skips_zeros
             and len(left.blocks) == 1
             and not left.window
-            and op.a.shape[1] >= 8
-            and not (op.a.transposed and op.a.shape[0] == 1)
+            and op.a.shape[1] >= FEWEST_SPARSE_TERMS
             and all(record.columns == record.b.stride == full for record in records[:-1])
             and records[-1].columns <= full
         )
@@ -167,7 +167,7 @@ class Planner:
                 packed = Arena.overlay(self._scratch[lane], *part.b.shape, round_up(len(panel), self._shape.width))
                 packing = list(_transposes(part.b.T, packed, op.lag))
                 part = replace(part, b=packed)
-            yield Piece((0, 0, panel.start), [*packing, self._encoder.encode(part)])
+            yield Piece((-1, 0, panel.start), [*packing, self._encoder.encode(part)])
 
     def _with_prefetches(self, records: list[Record]) -> list[Record]:
         """While a matmul runs, it fetches the panel that its lane needs next."""

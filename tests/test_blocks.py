@@ -1,0 +1,80 @@
+"""The CPU cuts matmuls into blocks, reorders them and skips zeros. None of that may change a result."""
+
+import numpy as np
+import pytest
+from helpers import assert_close, assert_identical, tensors, train_here, train_many
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dfa.data.preparation import load
+from dfa.devices.opencl import cpu_lanes, cpu_plan
+from dfa.engine import lowering
+from dfa.training.start import starting_settings
+
+SMALL_CACHES = [
+    (cpu_lanes, "STAYS_IN_CACHE", 0),
+    (cpu_lanes, "WORTH_A_LANE", 2000),
+    (cpu_plan, "DEPTH_BLOCK", 96),
+    (cpu_plan, "LEFT_BLOCK", 4096),
+    (cpu_plan, "BATCH_BLOCK", 24),
+    (lowering, "TALLEST", 24),
+]
+
+
+def save_samples(rows, inputs, filled, outputs=3):
+    random = np.random.default_rng(0)
+    x = random.integers(1, 256, (rows, inputs), np.uint8) * (random.random((rows, inputs)) < filled)
+    np.savez("data.npz", x_train=x, y_train=np.arange(rows) % outputs)
+    return {"data": "data.npz", "epochs": 2, "validation": 0}
+
+
+@settings(max_examples=60)
+@given(
+    inputs=st.integers(1, 260),
+    filled=st.sampled_from([0.1, 0.3, 1]),
+    layers=st.lists(st.sampled_from([1, 20, 33, 64, 100, 170]), min_size=1, max_size=3),
+    batch=st.integers(1, 170),
+    rule=st.sampled_from(["dfa", "dkp", "backprop"]),
+    micro_batches=st.integers(1, 3),
+    delay=st.integers(0, 1),
+    small_caches=st.booleans(),
+)
+def test_any_blocking_matches_numpy(inputs, filled, layers, batch, rule, micro_batches, delay, small_caches):
+    flags = save_samples(2 * batch + 9, inputs, filled) | {"layers": layers, "batch_size": batch, "rule": rule}
+    flags |= {"optimizer": "momentum", "precision": "float64", "micro_batches": min(micro_batches, batch)}
+    flags |= {"delay": delay * (rule == "dfa")}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DFA_VECTOR_BYTES", "32")
+        for change in SMALL_CACHES * small_caches:
+            patch.setattr(*change)
+        one, two = (tensors(train_here(**flags, threads=threads)) for threads in (1, 2))
+    assert_identical(one, two)
+    assert_close(one, tensors(train_here(**flags, device="numpy")), 1e-9)
+
+
+def test_a_tall_batch_on_wide_layers():
+    flags = save_samples(2600, 600, 1) | {"layers": [1400], "batch_size": 1300, "optimizer": "sgd"}
+    expected = tensors(train_here(**flags, device="numpy"))
+    for threads in 1, 2:
+        assert_close(tensors(train_here(**flags, threads=threads)), expected, 1e-3)
+
+
+def test_skipping_zeros_keeps_every_bit(monkeypatch):
+    monkeypatch.setenv("DFA_VECTOR_BYTES", "32")
+    flags = save_samples(300, 200, 0.15) | {"layers": [150, 70], "batch_size": 70}
+    skipping = tensors(train_here(**flags))
+    for folder in train_many(7, [flags, flags | {"micro_batches": 3}]):
+        assert_identical(tensors(folder), skipping)
+    monkeypatch.setattr(cpu_plan, "FEWEST_SPARSE_TERMS", 10**9)
+    assert_identical(tensors(train_here(**flags)), skipping)
+
+
+def test_only_inputs_that_are_often_zero_get_their_offsets_late():
+    def late_offsets(x):
+        np.savez("data.npz", x_train=x, y_train=np.arange(len(x)) % 2)
+        return load(starting_settings({"data": "data.npz"})).late_offsets()
+
+    x = np.random.default_rng(0).integers(1, 256, (200, 10), np.uint8)
+    assert late_offsets(x) is None
+    x[20:, 1:] = 0
+    assert (late_offsets(x) != 0).tolist() == [False] + [True] * 9
