@@ -22,7 +22,9 @@ typedef union {
   uint lane[WIDTH];
 } BitLanes;
 
-INLINE bits non_zero(global const real *a) { return JOIN(as_, VECTOR(uint))(JOIN(convert_, VECTOR(int))(load(a) != 0)); }
+INLINE bits non_zero(global const real *a) {
+  return JOIN(as_, VECTOR(uint))(JOIN(convert_, VECTOR(int))(load(a) != 0));
+}
 
 // A bit for each of `terms` neighbouring numbers.
 INLINE ulong mask_along(global const real *a, int terms) {
@@ -72,7 +74,7 @@ typedef vec Sums[MOST_PANELS][PANEL];
 
 // Adds the terms of `mask` to one row's sums. Only the last panel may have another stride.
 INLINE void add_masked(Sums sums, const int panels, ulong mask, global const real *a, long step,
-                      global const real *const *b, long last_stride) {
+                       global const real *const *b, long last_stride) {
   _Pragma("nounroll") for (; mask; mask &= mask - 1) {
     const long at = lowest_bit(mask);
     const vec x = (vec)a[at * step];
@@ -130,8 +132,8 @@ INLINE void sparse_band(const Product *p, const int panels, bool narrow_end, lon
   for (int k = 0; k < p->depth; k += STRETCH) {
     ulong masks[BAND];
     find_masks(p, step, row, rows, k, masks);
-    if (steps && k + STRETCH >= p->depth) step_stretch(p, panels, narrow_end, step, row, rows, k, masks, keeps ? kept : 0);
-    else add_stretch(p, panels, step, row, rows, k, masks, kept);
+    if (!steps || k + STRETCH < p->depth) add_stretch(p, panels, step, row, rows, k, masks, kept);
+    else step_stretch(p, panels, narrow_end, step, row, rows, k, masks, keeps ? kept : 0);
   }
 }
 
@@ -145,7 +147,8 @@ static bool sparse_matmuls(const Memory *memory, global const Op *op, int step) 
   for (int i = 1; i < panels; i++) describe(p + i, memory, op + 1 + i, step);
   const bool narrow_end = op[panels].columns <= WIDTH;
 
-  Sums kept[BAND];
+  vec room[BAND * MOST_PANELS * PANEL];
+  Sums *kept = (Sums *)room;
   for (int row = 0; row < height; row += BAND) {
     const int rows = min(BAND, height - row);
     if (panels == 2) sparse_band(p, 2, narrow_end, a_step, row, rows, kept);
@@ -153,7 +156,7 @@ static bool sparse_matmuls(const Memory *memory, global const Op *op, int step) 
     else if (panels == 4) sparse_band(p, 4, narrow_end, a_step, row, rows, kept);
     else sparse_band(p, 5, narrow_end, a_step, row, rows, kept);
     for (int i = 0; i < panels && p->finish != OPTIMIZE; i++)
-      finish_tile(p + i, row, rows, i == panels - 1 && narrow_end ? 1 : PANEL, kept[0][i], MOST_PANELS * PANEL);
+      finish_tile(p + i, row, rows, i == panels - 1 && narrow_end ? 1 : PANEL, room + i * PANEL, MOST_PANELS * PANEL);
   }
   return true;
 }

@@ -22,15 +22,23 @@ from dfa.parallel.world import World
 
 
 def trained(device, network, rule):
+    batch, rows = (18, 21) if sys.argv[1] == "sparse" else (6, 9)
     jobs = [
-        Job(Schedule(network, place(network, 1), 6, rule, 2), 9, Learning([0.01] * len(network.layers), dropout=0.2))
+        Job(
+            Schedule(network, place(network, 1), batch, rule, 2),
+            rows,
+            Learning([0.01] * len(network.layers), dropout=0.2),
+        )
     ]
-    jobs.append(Job.forward(network, jobs[0].schedule.placement, 9, scored=False))
-    worker = Worker(World(), device, jobs, np.array([[1 / 255], [-0.5]]))
+    jobs.append(Job.forward(network, jobs[0].schedule.placement, rows, scored=False))
+    late = None if network.layers[0].window else np.full(network.inputs, -0.5)
+    jobs = [job._replace(late_offsets=late) for job in jobs]
+    worker = Worker(World(), device, jobs, np.array([[1 / 255], [-0.5]]).repeat(network.inputs, 1))
     for name in worker.tensor_names:
         worker.draw(name, Draws(network, 0, 1, 0, 1))
-    inputs = np.random.default_rng(0).integers(0, 255, (9, network.inputs), np.uint8)
-    order = np.arange(9, dtype=np.int32)
+    inputs = np.random.default_rng(0).integers(0, 255, (rows, network.inputs), np.uint8)
+    inputs[inputs > 50] = 0
+    order = np.arange(rows, dtype=np.int32)
     worker.sweeps[0].set_rates(0, np.ones(2))
     worker.sweeps[0].run_all(inputs, (order[:, None] % 3).astype(np.float32), order)
     return worker.sweeps[1].run_all(inputs, None, order)
@@ -39,7 +47,9 @@ def trained(device, network, rule):
 found, formulas = find_devices()[0], Formulas("cross-entropy", "adam")
 print(found.name)
 dense = Network.dense(35, [18], 3, ["tanh"])
-if sys.argv[1] == "cpu":
+if sys.argv[1] == "sparse":
+    cases = [(CpuDevice(found, formulas, "float32", 1), Network.dense(70, [35], 3, ["tanh"]), "dfa")]
+elif sys.argv[1] == "cpu":
     cases = [(CpuDevice(found, formulas, "float32", 1), dense, rule) for rule in ("dfa", "backprop")]
     cases.append((cases[0][0], build_network((4, 5, 4), ["conv2x3", "pool2"], 3, ["tanh"]), "dfa"))
 else:

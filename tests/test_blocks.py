@@ -72,7 +72,7 @@ def test_skipping_zeros_keeps_every_bit(monkeypatch):
 def test_only_inputs_that_are_often_zero_get_their_offsets_late():
     def late_offsets(x):
         np.savez("data.npz", x_train=x, y_train=np.arange(len(x)) % 2)
-        return load(starting_settings({"data": "data.npz"})).late_offsets()
+        return load(starting_settings({"data": "data.npz"})).zeros().late_offsets
 
     x = np.random.default_rng(0).integers(1, 256, (200, 10), np.uint8)
     assert late_offsets(x) is None

@@ -58,6 +58,7 @@ class Forecaster:
         outline = Outline.draw_up(World(), replace(settings, threads=1), Console(False))
         self.network, self.batch, self._device = outline.description.network, outline.batch, outline.device
         self._epoch_steps = -(-outline.data.training_rows // self.batch)
+        self._filled = outline.zeros.filled
         self._outlines = {outline.settings.rule: outline}
         self._timed: dict[object, list[float]] = {}
 
@@ -81,7 +82,7 @@ class Forecaster:
     def _outline(self, rule: str) -> Outline:
         if rule not in self._outlines:
             known = next(iter(self._outlines.values()))
-            costs = measure_costs(self._device, self.network, self.batch, rule)
+            costs = measure_costs(self._device, self.network, self.batch, rule, self._filled)
             self._outlines[rule] = known._replace(settings=replace(known.settings, rule=rule, delay=0), costs=costs)
         return self._outlines[rule]
 
@@ -95,5 +96,6 @@ class Forecaster:
 
         shapes = schedule.rule, *map(shape, tasks)
         if shapes not in self._timed:
-            self._timed[shapes] = [*time_tasks(self._device, schedule, rank, budget=0.05).values()] if tasks else []
+            times = time_tasks(self._device, schedule, self._filled, rank, budget=0.05) if tasks else {}
+            self._timed[shapes] = [*times.values()]
         return dict(zip(tasks, self._timed[shapes], strict=True))

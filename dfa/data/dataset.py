@@ -19,6 +19,7 @@ from dfa.parallel.placement import Placement
 from dfa.parallel.world import World
 
 Order = NDArray[np.int32]
+_MOST_FILLED = 0.4
 
 
 class Arrays(NamedTuple):
@@ -43,6 +44,15 @@ class Arrays(NamedTuple):
         else:
             inputs = world.spread(self.inputs, readers)
         return Arrays(self.rows, inputs, world.spread(self.targets, [placement.helper]))
+
+
+class Zeros(NamedTuple):
+    """How the first layer can save time on samples that are mostly zeros."""
+
+    filled: float = 1.0
+    """The share of its inputs that it cannot skip."""
+    late_offsets: Array | None = None
+    """The inputs' offsets that would hide the zeros, and so are added after its matmuls."""
 
 
 def _whole_file(inputs: Array | None) -> str | None:
@@ -75,15 +85,13 @@ class Dataset:
         parts = self.train.targets, self.encoding.scaling.astype(np.float32), self._some_inputs()
         return zlib.crc32(b"".join(part.tobytes() for part in parts))
 
-    def late_offsets(self) -> Array | None:
-        """On rank 0, for data that is mostly zeros: the offsets that would hide them, where they are safe to add late.
-
-        An input that is seldom zero may be far smaller than its offset, and would lose digits.
-        """
+    def zeros(self) -> Zeros:
+        """On rank 0. An input that is seldom zero keeps its offset, which may dwarf it and would cost digits later."""
         inputs, offsets = self._some_inputs(), self.encoding.device_scaling[1]
         zeros = (inputs.reshape(len(inputs), -1) == 0).mean(axis=0)
         late = zeros > 0.1
-        return offsets * late if (zeros * late).mean() > 0.6 and (offsets * late).any() else None
+        filled = 1 - float((zeros * late).mean())
+        return Zeros() if filled > _MOST_FILLED else Zeros(filled, offsets * late if offsets[late].any() else None)
 
     def _some_inputs(self) -> Array:
         inputs = self.train.inputs

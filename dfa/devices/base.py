@@ -113,12 +113,12 @@ class Device(ABC):
         self.pull(view.span(slot))
         return np.hstack([self.block(view, block, slot) for block in view.blocks()])
 
-    def write(self, view: View, values: Array | float) -> None:
-        self.pull(view.span())
+    def write(self, view: View, values: Array | float, slot: int = 0) -> None:
+        self.pull(view.span(slot))
         values = np.broadcast_to(values, view.shape)
         for block in view.blocks():
-            self.block(view, block)[:] = values[:, block.columns.start : block.columns.stop]
-        self.push(view.span())
+            self.block(view, block, slot)[:] = values[:, block.columns.start : block.columns.stop]
+        self.push(view.span(slot))
 
     def block(self, view: View, block: Block, slot: int = 0) -> Array:
         """One block of a view, as an array that shares the host's memory."""

@@ -99,7 +99,9 @@ class Buffers:
     def gradient(self, weights: View) -> View:
         """The part that matches `weights`, of a tensor laid out like theirs."""
         tensor = weights.tensor
-        return self._reserved(("gradient", tensor), tensor.rows, _panels_of(tensor), 1).cut(weights.rows, weights.columns)
+        return self._reserved(("gradient", tensor), tensor.rows, _panels_of(tensor), 1).cut(
+            weights.rows, weights.columns
+        )
 
     def ones(self) -> View:
         """The input that a bias multiplies."""

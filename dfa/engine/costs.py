@@ -19,8 +19,11 @@ _SHORTEST = 2e-4  # seconds: a quicker task is repeated within one launch
 _MOST_REPEATS = 32
 
 
-def measure_costs(device: Device, network: Network, batch: int, rule: str) -> Costs:
-    """Times a stand-in of bounded size, and scales each layer's cost from its nearest likeness there."""
+def measure_costs(device: Device, network: Network, batch: int, rule: str, filled: float) -> Costs:
+    """Times a stand-in of bounded size, and scales each layer's cost from its nearest likeness there.
+
+    `filled` is the share of the first layer's inputs that are not zero.
+    """
     if network.layers[0].window:  # convolutions have few weights, so a small batch of the real network will do
         stand_in, rows = network, min(batch, 4)
     else:
@@ -30,7 +33,7 @@ def measure_costs(device: Device, network: Network, batch: int, rule: str) -> Co
             Network.dense(min(network.inputs, 1024), widths, min(network.outputs, 512), activations),
             min(batch, 128),
         )
-    times = time_layers(device, stand_in, rows, rule)
+    times = time_layers(device, stand_in, rows, rule, filled)
 
     def scaled(index: int, layer: Layer, work: float) -> Cost:
         likeness = min(
@@ -48,27 +51,38 @@ def _distance(one: Layer, other: Layer) -> float:
     return abs(math.log(one.inputs / other.inputs)) + abs(math.log(one.width / other.width))
 
 
-def time_layers(device: Device, network: Network, batch: int, rule: str) -> Costs:
+def time_layers(device: Device, network: Network, batch: int, rule: str, filled: float) -> Costs:
     schedule = Schedule(network, place(network, 1), batch, rule)
     times: dict[tuple[str, int | None], float] = {
-        (task.kind, task.piece and task.piece.layer): seconds for task, seconds in time_tasks(device, schedule).items()
+        (task.kind, task.piece and task.piece.layer): seconds
+        for task, seconds in time_tasks(device, schedule, filled).items()
     }
     kinds = "forward", "backward", "update"
     layers = [Cost(*(times.get((kind, index), 0.0) for kind in kinds)) for index in range(len(network.layers))]
     return Costs(network, layers, times["score", None])
 
 
-def time_tasks(device: Device, schedule: Schedule, rank: int = 0, budget: float = 0.02) -> dict[Task, float]:
+def time_tasks(
+    device: Device, schedule: Schedule, filled: float, rank: int = 0, budget: float = 0.02
+) -> dict[Task, float]:
     """The best seconds for each task of one rank, with no messages.
 
     Tasks take turns, so each finds the caches as it does in training.
     """
     network, samples = schedule.network, schedule.batch * _MOST_REPEATS
     job = Job(schedule, samples, Learning([0.0] * len(network.layers)))
-    (sweep,) = Worker(World(rank), device, [job], np.ones((2, network.inputs))).sweeps
+    worker, random = Worker(World(rank), device, [job], np.array([[1.0], [0.0]])), np.random.default_rng(0)
+    (sweep,) = worker.sweeps
+    # Zeros save time, so half the units are silent, here and in the layers that other ranks would send.
+    worker.draw("bias", lambda _, piece: random.normal(size=piece.width))
+    for piece in worker.parameters:
+        if piece.layer and not network.layers[piece.layer].window:
+            below = sweep.buffers.output(piece.layer - 1)
+            for slot in range(below.tensor.slots):
+                device.write(below, random.random(below.shape) < 0.5, slot)
     order = np.arange(samples, dtype=np.int32) % schedule.batch
     sweep.begin(
-        np.ones((schedule.batch, network.inputs), np.uint8),
+        (random.random((schedule.batch, network.inputs)) < filled).astype(np.uint8),
         np.zeros((schedule.batch, network.outputs), device.dtype),
         order,
     )

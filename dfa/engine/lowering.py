@@ -42,7 +42,12 @@ class Learning:
 
 class Lowering:
     def __init__(
-        self, buffers: Buffers, parameters: Mapping[Slice, Parameters], learning: Learning, keeps_outputs: bool, keeps_zeros: bool
+        self,
+        buffers: Buffers,
+        parameters: Mapping[Slice, Parameters],
+        learning: Learning,
+        keeps_outputs: bool,
+        keeps_zeros: bool,
     ) -> None:
         """With `keeps_zeros`, the samples are gathered without their late offsets o: an input is h + o."""
         self._keeps_zeros = keeps_zeros

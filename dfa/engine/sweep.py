@@ -58,7 +58,7 @@ class Sweep:
         """The steps whose samples fit in a staging area, in case they are streamed."""
 
     def bind(self, scaling: Array, link: Link | None) -> None:
-        if self.buffers.has("late offsets"):
+        if self.buffers.has("late offsets") and self._late_offsets is not None:
             self._device.write(self.buffers.late_offsets(), self._late_offsets)
             scaling = np.array([scaling[0], scaling[1] - self._late_offsets])
         if self.buffers.has("scaling"):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dfa.config.settings import Settings
-from dfa.data.dataset import Dataset
+from dfa.data.dataset import Dataset, Zeros
 from dfa.data.encoding import Encoding
 from dfa.data.preparation import load
 from dfa.devices.base import Device
@@ -44,6 +44,7 @@ class Outline(NamedTuple):
     device: Device
     costs: Costs
     slices_exactly: bool
+    zeros: Zeros
 
     @staticmethod
     def draw_up(world: World, settings: Settings, console: Console, loader: Loader = load) -> Outline:
@@ -61,9 +62,11 @@ class Outline(NamedTuple):
             dense_targets=bare.encoding.targets.dense,
         )
         device = open_device(world, settings, formulas, network.step_work(batch, trains=True), console.say)
-        costs = world.from_root(lambda: measure_costs(device, network, batch, settings.rule))
+        plain = not (settings.flip or settings.crop or network.layers[0].window)
+        zeros = world.from_root(lambda: data.zeros() if data and plain and batch >= _LATE_OFFSETS_FROM else Zeros())
+        costs = world.from_root(lambda: measure_costs(device, network, batch, settings.rule, zeros.filled))
         return Outline(
-            settings, data or bare, description, batch, device, costs, all(world.gather_all(device.exact_slices))
+            settings, data or bare, description, batch, device, costs, all(world.gather_all(device.exact_slices)), zeros
         )
 
     def placement(self, ranks: int) -> Placement:
@@ -112,9 +115,7 @@ class Run:
         ]
         for rule in [settings.rule, "backprop"] * settings.diagnostics:
             jobs.append(Job(replace(schedule, rule=rule, micro_batches=1, delay=0), outline.batch))
-        if not (moved or network.layers[0].window) and outline.batch >= _LATE_OFFSETS_FROM:
-            late = world.from_root(data.late_offsets)
-            jobs = [job._replace(late_offsets=late) for job in jobs]
+        jobs = [job._replace(late_offsets=outline.zeros.late_offsets) for job in jobs]
         worker = Worker(world, outline.device, jobs, data.encoding.device_scaling, settings.transport)
         fingerprint = world.from_root(data.fingerprint)
         training, evaluation, *probes = worker.sweeps

@@ -102,7 +102,11 @@ class Planner:
         for turn, rows in enumerate(parts, 1 - len(parts)):
             part = replace(op, a=op.a.cut(None, rows), b=op.b.cut(rows), start=room if rows.start else op.start)
             yield from self._gradient_part(
-                replace(part, out=room, finish=None, last_term=None) if turn and room else part, lane, panels, turn, len(parts[0])
+                replace(part, out=room, finish=None, last_term=None) if turn and room else part,
+                lane,
+                panels,
+                turn,
+                len(parts[0]),
             )
 
     def _gradient_part(
