@@ -3,6 +3,7 @@
 import argparse
 import runpy
 import sys
+from importlib.metadata import version
 
 COMMANDS = ("train", "predict", "plot", "bench", "export", "demo", "doctor")
 
@@ -10,6 +11,7 @@ COMMANDS = ("train", "predict", "plot", "bench", "export", "demo", "doctor")
 def main() -> None:
     parser = argparse.ArgumentParser(prog="dfa", description="Direct Feedback Alignment on MPI and OpenCL.")
     parser.add_argument("command", choices=COMMANDS, help="each has its own --help")
+    parser.add_argument("--version", action="version", version=version("dfa-trainer"))
     command = parser.parse_args(sys.argv[1:2]).command
     del sys.argv[1]
     runpy.run_module(f"dfa.{command}", run_name="__main__")

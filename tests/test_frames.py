@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from helpers import ROOT, assert_identical
 from hypothesis import given, settings
@@ -31,6 +32,11 @@ def test_a_frame_trains_the_model_that_its_file_would(frame):
         assert_identical(model.tensors, expected.tensors)
         model.save("model.safetensors")
         assert (dfa.load("model.safetensors", "numpy").predict("fruit.csv") == expected.predict(frame)).all()
+
+
+def test_a_polars_frame_does_too():
+    FRAME.to_csv("fruit.csv", index=False)
+    assert_identical(dfa.fit(pl.read_csv("fruit.csv"), **QUICK).tensors, dfa.fit("fruit.csv", **QUICK).tensors)
 
 
 @settings(max_examples=6)
