@@ -67,7 +67,7 @@ INLINE bool worth_skipping(const Product *p, long step, int rows, int panels) {
     if (step == 1) found += popcount(mask_along(a, terms));
     else for (int k = 0; k < terms; k++) found += a[k * step] != 0;
   }
-  return found * max(4.0f, 1.25f * panels) + 8 * ROW_CYCLES < 8 * (terms + 3) * panels;
+  return found * max(4.0f, 1.45f * panels) + 8 * ROW_CYCLES < 8 * (terms + 3) * panels;
 }
 
 typedef vec Sums[MOST_PANELS][PANEL];
@@ -151,10 +151,8 @@ static bool sparse_matmuls(const Memory *memory, global const Op *op, int step) 
   Sums *kept = (Sums *)room;
   for (int row = 0; row < height; row += BAND) {
     const int rows = min(BAND, height - row);
-    if (panels == 2) sparse_band(p, 2, narrow_end, a_step, row, rows, kept);
-    else if (panels == 3) sparse_band(p, 3, narrow_end, a_step, row, rows, kept);
-    else if (panels == 4) sparse_band(p, 4, narrow_end, a_step, row, rows, kept);
-    else sparse_band(p, 5, narrow_end, a_step, row, rows, kept);
+#define BAND_CASE(panels) case panels: sparse_band(p, panels, narrow_end, a_step, row, rows, kept); break;
+    switch (panels) { BAND_CASE(2) BAND_CASE(3) BAND_CASE(4) BAND_CASE(5) BAND_CASE(6) BAND_CASE(7) }
     for (int i = 0; i < panels && p->finish != OPTIMIZE; i++)
       finish_tile(p + i, row, rows, i == panels - 1 && narrow_end ? 1 : PANEL, room + i * PANEL, MOST_PANELS * PANEL);
   }

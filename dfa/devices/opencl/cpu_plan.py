@@ -21,7 +21,7 @@ PACK_ABOVE = 48
 """The tallest batch whose gradient always reads its inputs in place."""
 FETCH_A = -1
 """In place of the next panel, a matmul prefetches the rows of `a`: another core has just made some of them."""
-MOST_PANELS = 5
+MOST_PANELS = 7
 """Panels whose sums the sparse matmul keeps in registers at once."""
 FEWEST_SPARSE_TERMS = 8
 TILE_ROWS = 48
