@@ -36,7 +36,7 @@ INLINE void finish_rows(const Product *p, int row, int rows, const int vectors, 
   const long out_stride = p->out_stride, side_stride = p->side_stride;
   global real *out = p->out + row * out_stride, *side = p->side + row * side_stride;
   _Pragma("nounroll") for (int r = 0; r < rows; r++, out += out_stride, side += side_stride) FOR_VECTORS {
-    prefetch_far(out + 12 * out_stride + v * WIDTH);
+    if (PANEL > 2) prefetch_far(out + 12 * out_stride + v * WIDTH);
     finish(how, activation, sums[r * sums_stride + v], out + v * WIDTH, side + v * WIDTH);
   }
 }

@@ -118,7 +118,6 @@ INLINE void step_stretch(const Product *p, const int panels, bool narrow_end, lo
     FOR_PANELS {
       const bool narrow = i == panels - 1 && narrow_end;
       global real *out = p[i].out + (long)(row + r) * (narrow ? WIDTH : PANEL_NUMBERS);
-      UNROLL for (int state = 0; state <= STATES; state++) prefetch_far(out + state * spacing + 4 * PANEL_NUMBERS);
       step_weights(sums[i][0], out, spacing, factors);
       if (!narrow) step_weights(sums[i][1], out + WIDTH, spacing, factors);
     }

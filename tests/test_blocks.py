@@ -9,6 +9,9 @@ from hypothesis import strategies as st
 from dfa.data.preparation import load
 from dfa.devices.opencl import cpu_lanes, cpu_plan
 from dfa.engine import lowering
+from dfa.parallel.world import World
+from dfa.training.console import Console
+from dfa.training.run import Run
 from dfa.training.start import starting_settings
 
 SMALL_CACHES = [
@@ -67,6 +70,13 @@ def test_skipping_zeros_keeps_every_bit(monkeypatch):
         assert_identical(tensors(folder), skipping)
     monkeypatch.setattr(cpu_plan, "FEWEST_SPARSE_TERMS", 10**9)
     assert_identical(tensors(train_here(**flags)), skipping)
+
+
+@pytest.mark.parametrize("extra", [{}, {"rule": "dkp", "dropout": 0.2}, {"diagnostics": True, "validation": 0.2}])
+def test_a_relay_between_two_threads_keeps_every_bit(extra):
+    flags = save_samples(300, 64, 0.35) | {"layers": [64, 40], "batch_size": 33} | extra
+    assert Run.build(World(), starting_settings(flags | {"threads": 2}), Console(False)).training.schedule.relayed
+    assert_identical(*(tensors(train_here(**flags, threads=threads)) for threads in (1, 2)))
 
 
 def test_only_inputs_that_are_often_zero_get_their_offsets_late():

@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from dfa.devices.memory import LINE, Arena, Block, Panel, View, round_up
 from dfa.devices.ops import Op
 from dfa.formulas.traced import Formulas
+from dfa.network import Network
 
 Array = NDArray[Any]
 
@@ -77,7 +78,18 @@ class Device(ABC):
         """The same for weights that are only read."""
         return self.panels(inputs, width, batch)
 
-    def input_copies(self, inputs: int, width: int, batch: int) -> int:
+    def relays(self, network: Network, batch: int, filled: float) -> bool:
+        """Whether to give the first layer a thread of its own, which hands the batch on in two halves.
+
+        `filled` is the share of the inputs that are not zero.
+        """
+        return False
+
+    def relaying_panels(self, width: int) -> list[Panel]:
+        """The layout of such a first layer."""
+        raise AssertionError("this device does not relay")
+
+    def input_copies(self, inputs: int, panels: Sequence[Panel], batch: int) -> int:
         """How many copies of a gathered batch the first layer wants. With 0, its matmuls do the gathering."""
         return 1
 

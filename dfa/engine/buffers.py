@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from dfa.devices.base import Device
 from dfa.devices.memory import LINE, Arena, Panel, Tensor, View, round_up, row_stride
+from dfa.engine.parameters import layout
 from dfa.network import Slice, Window
 from dfa.parallel.actions import ring_slots
 from dfa.parallel.schedule import Schedule, Value
@@ -46,7 +47,7 @@ class Buffers:
         if window:
             channels = inputs // math.prod(window.image)
             return self._reserved("input", batch * self._network.pixels(0), [Panel(channels, channels)], self._ring)
-        copies = 1 if moved else self.device.input_copies(inputs, piece.width, batch)
+        copies = 1 if moved else self.device.input_copies(inputs, layout(self.device, self.schedule, piece), batch)
         return self._reserved("input", batch, [Panel(inputs, row_stride(inputs))], self._ring, copies)
 
     def output(self, layer: int) -> View:
@@ -75,7 +76,7 @@ class Buffers:
         schedule, layer = self.schedule, self._network.layers[piece.layer]
         if piece.layer == self._network.last:
             return self.error().cut(None, piece.neurons)
-        panels = _one_block(piece) if layer.window else self.device.panels(layer.inputs, piece.width, schedule.batch)
+        panels = _one_block(piece) if layer.window else layout(self.device, schedule, piece)
         if schedule.route == "layerwise":  # there it is also a left-hand matrix, whose blocks must share a stride
             panels = [panel._replace(stride=max(each.stride for each in panels)) for panel in panels]
         return self._reserved(("delta", piece), schedule.batch * layer.kept, panels, schedule.lag(piece.layer) + 1)

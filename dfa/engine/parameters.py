@@ -33,6 +33,14 @@ def state_names(rule: str, states: int) -> list[str]:
     ]
 
 
+def layout(device: Device, schedule: Schedule, piece: Slice) -> list[Panel]:
+    """The panels of a slice's weights in training, and of all that has the same columns."""
+    layer = schedule.network.layers[piece.layer]
+    if schedule.relayed and piece.layer == 0:
+        return device.relaying_panels(piece.width)
+    return device.panels(layer.inputs, piece.width, schedule.batch * layer.positions)
+
+
 class Parameters:
     """One slice's. Matrices are stored transposed, a column to a neuron, and the bias is the weights' last row."""
 
@@ -45,8 +53,11 @@ class Parameters:
         def reserve(rows: int, panels: list[Panel], states: int) -> Trained:
             return Trained(arena.panelled(rows, panels), tuple(arena.panelled(rows, panels) for _ in range(states)))
 
-        lay_out = device.panels if schedule.rule else device.serving_panels
-        panels = lay_out(layer.inputs, piece.width, schedule.batch * layer.positions)
+        panels = (
+            layout(device, schedule, piece)
+            if schedule.rule
+            else device.serving_panels(layer.inputs, piece.width, schedule.batch * layer.positions)
+        )
         stacked = reserve(layer.inputs + 1, panels, states)
         self.weight, self.bias = stacked.rows(range(layer.inputs)), stacked.rows(range(layer.inputs, layer.inputs + 1))
         self.backward = reserve(layer.inputs, panels, 0) if rule.mirrored and piece.layer else None

@@ -104,6 +104,9 @@ class Run:
         settings, data, network = outline.settings, outline.data, outline.description.network
         placement, shape = outline.placement(world.size), data.encoding.shape
         schedule = Schedule(network, placement, outline.batch, settings.rule, settings.micro_batches, settings.delay)
+        alone = world.size == 1 and schedule.route == "direct" and (settings.micro_batches, settings.delay) == (1, 0)
+        if alone and outline.device.relays(network, outline.batch, outline.zeros.filled):
+            schedule = replace(schedule, micro_batches=2, relayed=True)  # the weights come out the same
         moved = (shape[0], shape[1]) if settings.flip or settings.crop else None
         jobs = [
             Job(

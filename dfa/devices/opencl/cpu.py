@@ -17,6 +17,7 @@ from dfa.devices.opencl.records import pack_launch
 from dfa.devices.opencl.runtime import cl, is_pocl, vector_bytes
 from dfa.devices.ops import COUNTER_INTS, RUN_GROUP, Op
 from dfa.formulas.traced import Formulas
+from dfa.network import Network
 
 
 class CpuDevice(OpenclDevice):
@@ -57,11 +58,17 @@ class CpuDevice(OpenclDevice):
     def serving_panels(self, inputs: int, width: int, batch: int) -> list[Panel]:
         return self._shape.serving_panels(inputs, width, batch)
 
-    def input_copies(self, inputs: int, width: int, batch: int) -> int:
+    def relays(self, network: Network, batch: int, filled: float) -> bool:
+        return self._shape.relays(network, batch, filled)
+
+    def relaying_panels(self, width: int) -> list[Panel]:
+        return self._shape.panels_of(1, range(width))
+
+    def input_copies(self, inputs: int, panels: Sequence[Panel], batch: int) -> int:
         """A thread gathers samples faster than it could fetch them from another. A large batch goes block by block."""
         if batch * inputs > 1 << 15:
             return 0
-        return self.threads if any(panel.lane for panel in self.panels(inputs, width, batch)) else 1
+        return self.threads if any(panel.lane for panel in panels) else 1
 
     def images_at_once(self, numbers: int) -> int:
         return self.threads * max(1, LEFT_BLOCK // numbers)

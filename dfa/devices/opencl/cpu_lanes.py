@@ -1,7 +1,8 @@
 """Shares operations among a CPU's threads, called lanes, and finds where the lanes must meet.
 
 A lane owns some panels of each weight matrix, which therefore stay in its cache. Where the batch
-outweighs the weights, lanes take rows instead. Small operations stay on lane 0.
+outweighs the weights, lanes take rows instead. Small operations stay on lane 0. In a small network, lane 1
+takes the whole first layer instead, and relays the batch to lane 0 in halves.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from typing import NamedTuple
 
 from dfa.devices.memory import LINE, Panel, Tensor, View, ceil_div, even_parts, round_up
 from dfa.devices.ops import AddWinners, Dropout, Exchange, Gather, GatherImages, Matmul, Op, RowOp, Score, Settle
+from dfa.network import Network
 
 WORTH_A_LANE = 110_000
 """Multiply-adds that repay the cost of moving a lane's results to another core."""
@@ -49,11 +51,22 @@ class CpuShape:
         return max(1, min(self.lanes, work // WORTH_A_LANE))
 
     def panels(self, inputs: int, width: int, batch: int) -> list[Panel]:
-        return [
-            Panel(len(panel), round_up(len(panel), self.width), lane)
-            for lane, share in self._owned(inputs, width, batch)
-            for panel in self.tiles(share)
-        ]
+        return [panel for lane, share in self._owned(inputs, width, batch) for panel in self.panels_of(lane, share)]
+
+    def panels_of(self, lane: int, columns: range) -> list[Panel]:
+        return [Panel(len(panel), round_up(len(panel), self.width), lane) for panel in self.tiles(columns)]
+
+    def relays(self, network: Network, batch: int, filled: float) -> bool:
+        """When the later layers are too small to share, a second lane would idle through all of them."""
+        first, *later = (layer.inputs * round_up(layer.width, LINE) for layer in network.layers)
+        work = first * (min(1, 2 * filled) if self.skips_zeros else 1)
+        return (
+            self.lanes == 2
+            and batch >= 32
+            and not network.layers[0].window
+            and all(self.sharers(batch * size) == 1 for size in later)
+            and sum(later) / 2 < work < sum(later) * 2
+        )
 
     def serving_panels(self, inputs: int, width: int, batch: int) -> list[Panel]:
         """Sharing such weights costs nothing, so lanes take a tall batch by rows. A lone sample wants long rows."""
@@ -101,7 +114,7 @@ def _matmul_shares(op: Matmul, shape: CpuShape) -> Iterator[Share]:
     owned: dict[int, range] = {}
     for block in op.panelled.blocks():
         owned[block.lane] = range(owned.get(block.lane, block.columns).start, block.columns.stop)
-    lanes = shape.sharers(rows * op.a.shape[1] * round_up(columns, LINE))
+    lanes = shape.sharers(rows * op.a.shape[1] * round_up(columns, LINE)) if 0 in owned else 1
     for owner, panels in owned.items():
         for turn, share in enumerate(even_parts(range(rows), max(1, lanes // len(owned)), 8)):
             yield turn * len(owned) + owner, op.cut(share, panels)
@@ -127,7 +140,7 @@ def stages(ops: Sequence[Op], shape: CpuShape) -> list[list[list[Share]]]:
     """
     result: list[list[list[Share]]] = []
     history: dict[Tensor, list[tuple[_Touch, int]]] = defaultdict(list)
-    floor = 0
+    floor, relayed = 0, dict[Tensor, int]()
     for group in _groups(ops, shape):
         touches = [
             _Touch(view.tensor.base.whole if view.tensor.base else view, op.lag % view.tensor.slots, writes, lane)
@@ -143,7 +156,10 @@ def stages(ops: Sequence[Op], shape: CpuShape) -> list[list[list[Share]]]:
         ]
         if isinstance(group[0][1], Exchange):  # mail keeps its place in the order
             floor = max(0, len(result) - 1, *waits)
-        stage = max([floor, *waits])
+        stage, first = max([floor, *waits]), group[0][1]
+        if isinstance(first, Matmul) and first.start and not first.a.transposed and all(lane for lane, _ in group):
+            # Lane 0 starts on one part of a relayed batch while the next is made.
+            stage = relayed[first.out.tensor] = max(stage, relayed.get(first.out.tensor, -1) + 1)
         result += [[] for _ in range(stage + 1 - len(result))]
         result[stage].append(group)
         for touch in touches:
