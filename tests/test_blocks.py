@@ -26,7 +26,8 @@ SMALL_CACHES = [
 
 def save_samples(rows, inputs, filled, outputs=3):
     random = np.random.default_rng(0)
-    x = random.integers(1, 256, (rows, inputs), np.uint8) * (random.random((rows, inputs)) < filled)
+    shape = np.append(rows, inputs)
+    x = random.integers(1, 256, shape, np.uint8) * (random.random(shape) < filled)
     np.savez("data.npz", x_train=x, y_train=np.arange(rows) % outputs)
     return {"data": "data.npz", "epochs": 2, "validation": 0}
 
@@ -72,9 +73,18 @@ def test_skipping_zeros_keeps_every_bit(monkeypatch):
     assert_identical(tensors(train_here(**flags)), skipping)
 
 
-@pytest.mark.parametrize("extra", [{}, {"rule": "dkp", "dropout": 0.2}, {"diagnostics": True, "validation": 0.2}])
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {},
+        {"rule": "dkp", "dropout": 0.2},
+        {"diagnostics": True, "validation": 0.2},
+        {"flip": True, "crop": 1},
+        {"layers": [12, 16, 16], "batch_size": 520},  # too tall to gather at once
+    ],
+)
 def test_a_relay_between_two_threads_keeps_every_bit(extra):
-    flags = save_samples(300, 64, 0.35) | {"layers": [64, 40], "batch_size": 33} | extra
+    flags = save_samples(1100, (8, 8), 0.35) | {"layers": [64, 40], "batch_size": 33} | extra
     assert Run.build(World(), starting_settings(flags | {"threads": 2}), Console(False)).training.schedule.relayed
     assert_identical(*(tensors(train_here(**flags, threads=threads)) for threads in (1, 2)))
 

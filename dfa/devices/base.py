@@ -79,7 +79,7 @@ class Device(ABC):
         return self.panels(inputs, width, batch)
 
     def relays(self, network: Network, batch: int, filled: float) -> bool:
-        """Whether to give the first layer a thread of its own, which hands the batch on in two halves.
+        """Whether to give the first layer a thread of its own, which hands the batch on in parts.
 
         `filled` is the share of the inputs that are not zero.
         """

@@ -47,8 +47,10 @@ class Buffers:
         if window:
             channels = inputs // math.prod(window.image)
             return self._reserved("input", batch * self._network.pixels(0), [Panel(channels, channels)], self._ring)
-        copies = 1 if moved else self.device.input_copies(inputs, layout(self.device, self.schedule, piece), batch)
-        return self._reserved("input", batch, [Panel(inputs, row_stride(inputs))], self._ring, copies)
+        readers = layout(self.device, self.schedule, piece)
+        copies = 1 if moved else self.device.input_copies(inputs, readers, batch)
+        lane = min(panel.lane for panel in readers)
+        return self._reserved("input", batch, [Panel(inputs, row_stride(inputs), lane)], self._ring, copies)
 
     def output(self, layer: int) -> View:
         """A block for each slice, so that each is one message."""

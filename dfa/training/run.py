@@ -106,7 +106,7 @@ class Run:
         schedule = Schedule(network, placement, outline.batch, settings.rule, settings.micro_batches, settings.delay)
         alone = world.size == 1 and schedule.route == "direct" and (settings.micro_batches, settings.delay) == (1, 0)
         if alone and outline.device.relays(network, outline.batch, outline.zeros.filled):
-            schedule = replace(schedule, micro_batches=2, relayed=True)  # the weights come out the same
+            schedule = replace(schedule, micro_batches=4, relayed=True)  # the weights come out the same
         moved = (shape[0], shape[1]) if settings.flip or settings.crop else None
         jobs = [
             Job(

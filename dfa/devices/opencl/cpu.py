@@ -68,7 +68,7 @@ class CpuDevice(OpenclDevice):
         """A thread gathers samples faster than it could fetch them from another. A large batch goes block by block."""
         if batch * inputs > 1 << 15:
             return 0
-        return self.threads if any(panel.lane for panel in panels) else 1
+        return self.threads if len({panel.lane for panel in panels}) > 1 else 1
 
     def images_at_once(self, numbers: int) -> int:
         return self.threads * max(1, LEFT_BLOCK // numbers)

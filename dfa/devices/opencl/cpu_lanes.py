@@ -2,7 +2,7 @@
 
 A lane owns some panels of each weight matrix, which therefore stay in its cache. Where the batch
 outweighs the weights, lanes take rows instead. Small operations stay on lane 0. In a small network, lane 1
-takes the whole first layer instead, and relays the batch to lane 0 in halves.
+takes the whole first layer instead, and relays the batch to lane 0 in parts.
 """
 
 from __future__ import annotations
@@ -85,12 +85,17 @@ class CpuShape:
         return even_parts(columns, ceil_div(len(columns), self.panel * self.width), self.width)
 
 
+def gathers_own_batch(op: Op) -> bool:
+    """Whether each lane that reads the batch gathers one for itself."""
+    return isinstance(op, Gather) and (op.out.tensor.copies > 1 or op.out.tensor.blocks[0].lane > 0)
+
+
 def shares(op: Op, shape: CpuShape) -> list[Share]:
     match op:
         case Matmul():
             return list(_matmul_shares(op, shape))
-        case Gather() if op.out.tensor.copies > 1:
-            return [(lane, op) for lane in range(shape.lanes)]
+        case Gather() if gathers_own_batch(op):
+            return [(op.out.tensor.blocks[0].lane + copy, op) for copy in range(op.out.tensor.copies)]
         case Dropout() if any(block.lane for block in op.slope.tensor.blocks):
             return [(next(op.slope.blocks()).lane, op)]
         case AddWinners():

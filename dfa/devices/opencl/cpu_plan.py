@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from dfa.devices.memory import LINE, Arena, View, ceil_div, even_parts, round_up, row_stride
-from dfa.devices.opencl.cpu_lanes import CpuShape, Share, shares, stages
+from dfa.devices.opencl.cpu_lanes import CpuShape, Share, gathers_own_batch, shares, stages
 from dfa.devices.opencl.records import Encoder, Kind, Operand, Record
 from dfa.devices.ops import Gather, Matmul, Op, Optimize, Score
 
@@ -49,7 +49,7 @@ class Planner:
 
     def plan(self, ops: Sequence[Op]) -> list[Record]:
         """A lane gathers its own copy of the next batch without waiting for the others to end the last step."""
-        own = [op for op in ops if isinstance(op, Gather) and op.out.tensor.copies > 1]
+        own = [op for op in ops if gathers_own_batch(op)]
         records = [record for op in own for record in self._records(shares(op, self._shape))]
         for stage in stages([op for op in ops if op not in own], self._shape):
             records += [Record(Kind.MEET), *(record for group in stage for record in self._records(group))]
