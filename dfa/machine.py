@@ -51,6 +51,12 @@ def processor_name() -> str:
     return found[1] if found else platform.machine()
 
 
+def vector_extension() -> str:
+    """The widest that an x86 processor has, or nothing."""
+    flags = _text(Path("/proc/cpuinfo")).split()
+    return "AVX-512" if "avx512f" in flags else "AVX2" if "avx2" in flags else ""
+
+
 def _control_group(name: str) -> list[str]:
     """A limit, from each enclosing control group that sets it."""
     group = Path(_text(Path("/proc/self/cgroup")).rpartition("::/")[2] or ".")

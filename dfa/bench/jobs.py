@@ -47,7 +47,9 @@ def train(
 
 
 def hardware() -> str:
-    return f"{machine.processor_name()}, {len(machine.usable_cores())} cores"
+    """Virtual machines give one name to several generations of processor, so the vectors are named too."""
+    parts = machine.processor_name(), machine.vector_extension(), f"{len(machine.usable_cores())} cores"
+    return ", ".join(filter(None, parts))
 
 
 def result_path(out: str | None, name: str) -> Path:
