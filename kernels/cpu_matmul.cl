@@ -23,7 +23,8 @@ typedef struct {
 
 // An empty instruction that "changes" a value. It stops the compiler from reordering the inner loop
 // or multiplying its pointers, either of which runs it out of registers.
-#if NATIVE && defined(__x86_64__) && (WIDTH * (DOUBLE + 1) == 4 || defined(__AVX__))
+#define WORDS (WIDTH * (DOUBLE + 1))
+#if NATIVE && defined(__x86_64__) && (WORDS == 4 || (WORDS == 8 && defined(__AVX__)) || defined(__AVX512F__))
 #define pin_vector(v) __asm__ volatile("" : "+v"(v))
 #define pin_pointer(p) __asm__("" : "+r"(p))
 #else

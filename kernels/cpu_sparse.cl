@@ -7,8 +7,11 @@
 #define BAND 144    // rows whose sums are kept from one stretch to the next
 #define ROW_CYCLES 24  // what a row of a stretch costs besides its terms
 #define PANEL_NUMBERS (PANEL * WIDTH)
-#define FOR_PANELS UNROLL for (int i = 0; i < MOST_PANELS; i++) if (i < panels)
-#define FOR_SUMS FOR_PANELS UNROLL for (int v = 0; v < PANEL; v++)
+
+// `vectors` is a constant, and even. With `odd`, the last of them lies past the last panel, and its sums are dropped.
+#define LAST_PANEL ((vectors - 1) / PANEL)
+#define FOR_PANELS UNROLL for (int i = 0; i < MOST_PANELS; i++) if (i <= LAST_PANEL)
+#define FOR_SUMS FOR_PANELS UNROLL for (int v = 0; v < PANEL; v++) if (i * PANEL + v < vectors)
 
 #if NATIVE
 #define lowest_bit __builtin_ctzl
@@ -30,7 +33,9 @@ INLINE bits non_zero(global const real *a) {
 INLINE ulong mask_along(global const real *a, int terms) {
   ulong mask = 0;
   for (int k = 0; k < terms; k += WIDTH) {
-#if NATIVE && defined(__AVX__) && !DOUBLE
+#if NATIVE && defined(__AVX512F__) && WIDTH == 16
+    mask |= (ulong)__builtin_ia32_cmpps512_mask(load(a + k), (vec)0, 4 /* unequal */, 0xffff, 4 /* no rounding */) << k;
+#elif NATIVE && defined(__AVX__) && WIDTH == 8 && !DOUBLE
     mask |= (ulong)(uint)__builtin_ia32_movmskps256(as_float8(non_zero(a + k))) << k;
 #else
     const BitLanes found = {non_zero(a + k)};
@@ -58,7 +63,7 @@ INLINE void find_masks(const Product *p, long step, int row, int rows, int k, ul
 }
 
 // Compares the cycles that the two matmuls would take, on a few stretches from all over `a`.
-INLINE bool worth_skipping(const Product *p, long step, int rows, int panels) {
+INLINE bool worth_skipping(const Product *p, long step, int rows, int vectors) {
   if (rows < 4) return true;  // too few to fill a dense tile
   const int stretches = max(1, p->depth / STRETCH), terms = min(STRETCH, p->depth);
   int found = 0;
@@ -67,42 +72,42 @@ INLINE bool worth_skipping(const Product *p, long step, int rows, int panels) {
     if (step == 1) found += popcount(mask_along(a, terms));
     else for (int k = 0; k < terms; k++) found += a[k * step] != 0;
   }
-  return found * max(4.0f, 1.45f * panels) + 8 * ROW_CYCLES < 8 * (terms + 3) * panels;
+  return found * max(4.0f, 0.725f * vectors) + 8 * ROW_CYCLES < 4 * (terms + 3) * vectors;
 }
 
 typedef vec Sums[MOST_PANELS][PANEL];
 
 // Adds the terms of `mask` to one row's sums. Only the last panel may have another stride.
-INLINE void add_masked(Sums sums, const int panels, ulong mask, global const real *a, long step,
+INLINE void add_masked(Sums sums, const int vectors, ulong mask, global const real *a, long step,
                        global const real *const *b, long last_stride) {
   _Pragma("nounroll") for (; mask; mask &= mask - 1) {
     const long at = lowest_bit(mask);
     const vec x = (vec)a[at * step];
     FOR_SUMS {
-      const long stride = i < panels - 1 ? PANEL_NUMBERS : last_stride;
+      const long stride = i < LAST_PANEL ? PANEL_NUMBERS : last_stride;
       sums[i][v] = multiply_add(x, load(b[i] + at * stride + v * WIDTH), sums[i][v]);
     }
   }
 }
 
 // Adds one stretch to the sums of a band of rows.
-INLINE void add_stretch(const Product *p, const int panels, long step, int row, int rows, int k, const ulong *masks,
+INLINE void add_stretch(const Product *p, const int vectors, long step, int row, int rows, int k, const ulong *masks,
                         Sums *kept) {
-  const long last_stride = p[panels - 1].b_stride;
+  const long last_stride = p[LAST_PANEL].b_stride;
   global const real *b[MOST_PANELS], *a = p->a + p->a_depths[k];
   FOR_PANELS b[i] = p[i].b + k * p[i].b_stride;
   for (int r = 0; r < rows; r++) {
     Sums sums;
     FOR_SUMS sums[i][v] = kept[r][i][v];
-    add_masked(sums, panels, masks[r], a + p->a_rows[row + r], step, b, last_stride);
+    add_masked(sums, vectors, masks[r], a + p->a_rows[row + r], step, b, last_stride);
     FOR_SUMS kept[r][i][v] = sums[i][v];
   }
 }
 
 // The last stretch of a gradient, whose sums go from the registers into a step of the weights.
-INLINE void step_stretch(const Product *p, const int panels, bool narrow_end, long step, int row, int rows, int k,
+INLINE void step_stretch(const Product *p, const int vectors, bool odd, long step, int row, int rows, int k,
                          const ulong *masks, const Sums *kept) {
-  const long last_stride = p[panels - 1].b_stride, spacing = p->state_spacing;
+  const long last_stride = p[LAST_PANEL].b_stride, spacing = p->state_spacing;
   global const real *b[MOST_PANELS], *a = p->a + p->a_depths[k], *last_a = p->last_a;
   FOR_PANELS b[i] = p[i].b + k * p[i].b_stride;
   real factors[FACTORS];
@@ -113,47 +118,46 @@ INLINE void step_stretch(const Product *p, const int panels, bool narrow_end, lo
     Sums sums;
     if (kept) { FOR_SUMS sums[i][v] = kept[r][i][v]; }
     else { FOR_SUMS sums[i][v] = (vec)0; }
-    add_masked(sums, panels, masks[r], a + p->a_rows[row + r], step, b, last_stride);
+    add_masked(sums, vectors, masks[r], a + p->a_rows[row + r], step, b, last_stride);
     if (last_a) { FOR_SUMS sums[i][v] = multiply_add((vec)last_a[row + r], last_b[i][v], sums[i][v]); }
-    FOR_PANELS {
-      const bool narrow = i == panels - 1 && narrow_end;
-      global real *out = p[i].out + (long)(row + r) * (narrow ? WIDTH : PANEL_NUMBERS);
-      step_weights(sums[i][0], out, spacing, factors);
-      if (!narrow) step_weights(sums[i][1], out + WIDTH, spacing, factors);
+    FOR_SUMS if (i * PANEL + v < vectors - 1 || !odd) {
+      const long stride = i < LAST_PANEL ? PANEL_NUMBERS : (vectors - odd - i * PANEL) * WIDTH;
+      step_weights(sums[i][v], p[i].out + (row + r) * stride + v * WIDTH, spacing, factors);
     }
   }
 }
 
-INLINE void sparse_band(const Product *p, const int panels, bool narrow_end, long step, int row, int rows, Sums *kept) {
+INLINE void sparse_band(const Product *p, const int vectors, bool odd, long step, int row, int rows, Sums *kept) {
   const bool steps = p->finish == OPTIMIZE, keeps = p->start || !steps || p->depth > STRETCH;
   for (int r = 0; keeps && r < rows; r++)
     FOR_SUMS kept[r][i][v] = p->start ? load(p[i].start + (row + r) * p[i].start_stride + v * WIDTH) : (vec)0;
   for (int k = 0; k < p->depth; k += STRETCH) {
     ulong masks[BAND];
     find_masks(p, step, row, rows, k, masks);
-    if (!steps || k + STRETCH < p->depth) add_stretch(p, panels, step, row, rows, k, masks, kept);
-    else step_stretch(p, panels, narrow_end, step, row, rows, k, masks, keeps ? kept : 0);
+    if (!steps || k + STRETCH < p->depth) add_stretch(p, vectors, step, row, rows, k, masks, kept);
+    else step_stretch(p, vectors, odd, step, row, rows, k, masks, keeps ? kept : 0);
   }
 }
 
 // `op` heads `op->columns` matmuls that share their `a`, a panel each. Does them all, or returns false.
 static bool sparse_matmuls(const Memory *memory, global const Op *op, int step) {
   const int panels = op->columns, height = op[1].rows;
+  const int vectors = (panels - 1) * PANEL + (op[panels].columns + WIDTH - 1) / WIDTH;
   Product p[MOST_PANELS];
   describe(p, memory, op + 1, step);
   const long a_step = p->a_depths[1] - p->a_depths[0];
-  if (!worth_skipping(p, a_step, height, panels) || (p->last_a && p->finish != OPTIMIZE)) return false;
+  if (!worth_skipping(p, a_step, height, vectors) || (p->last_a && p->finish != OPTIMIZE)) return false;
   for (int i = 1; i < panels; i++) describe(p + i, memory, op + 1 + i, step);
-  const bool narrow_end = op[panels].columns <= WIDTH;
 
   vec room[BAND * MOST_PANELS * PANEL];
   Sums *kept = (Sums *)room;
   for (int row = 0; row < height; row += BAND) {
     const int rows = min(BAND, height - row);
-#define BAND_CASE(panels) case panels: sparse_band(p, panels, narrow_end, a_step, row, rows, kept); break;
-    switch (panels) { BAND_CASE(2) BAND_CASE(3) BAND_CASE(4) BAND_CASE(5) BAND_CASE(6) BAND_CASE(7) }
+#define BAND_CASE(even) \
+  case even: if (even <= MOST_PANELS * PANEL) sparse_band(p, even, vectors % 2, a_step, row, rows, kept); break;
+    switch (vectors + vectors % 2) { BAND_CASE(4) BAND_CASE(6) BAND_CASE(8) BAND_CASE(10) BAND_CASE(12) BAND_CASE(14) }
     for (int i = 0; i < panels && p->finish != OPTIMIZE; i++)
-      finish_tile(p + i, row, rows, i == panels - 1 && narrow_end ? 1 : PANEL, room + i * PANEL, MOST_PANELS * PANEL);
+      finish_tile(p + i, row, rows, min(PANEL, vectors - i * PANEL), room + i * PANEL, MOST_PANELS * PANEL);
   }
   return true;
 }

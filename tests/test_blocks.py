@@ -32,7 +32,7 @@ def save_samples(rows, inputs, filled, outputs=3):
     return {"data": "data.npz", "epochs": 2, "validation": 0}
 
 
-@settings(max_examples=60)
+@settings(max_examples=80)
 @given(
     inputs=st.integers(1, 260),
     filled=st.sampled_from([0.1, 0.3, 1]),
@@ -42,13 +42,14 @@ def save_samples(rows, inputs, filled, outputs=3):
     micro_batches=st.integers(1, 3),
     delay=st.integers(0, 1),
     small_caches=st.booleans(),
+    vectors=st.sampled_from(["32", "64"]),
 )
-def test_any_blocking_matches_numpy(inputs, filled, layers, batch, rule, micro_batches, delay, small_caches):
+def test_any_blocking_matches_numpy(inputs, filled, layers, batch, rule, micro_batches, delay, small_caches, vectors):
     flags = save_samples(2 * batch + 9, inputs, filled) | {"layers": layers, "batch_size": batch, "rule": rule}
     flags |= {"optimizer": "momentum", "precision": "float64", "micro_batches": min(micro_batches, batch)}
     flags |= {"delay": delay * (rule == "dfa")}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("DFA_VECTOR_BYTES", "32")
+        patch.setenv("DFA_VECTOR_BYTES", vectors)
         for change in SMALL_CACHES * small_caches:
             patch.setattr(*change)
         one, two = (tensors(train_here(**flags, threads=threads)) for threads in (1, 2))
@@ -63,8 +64,9 @@ def test_a_tall_batch_on_wide_layers():
         assert_close(tensors(train_here(**flags, threads=threads)), expected, 1e-3)
 
 
-def test_skipping_zeros_keeps_every_bit(monkeypatch):
-    monkeypatch.setenv("DFA_VECTOR_BYTES", "32")
+@pytest.mark.parametrize("vectors", ["32", "64"])
+def test_skipping_zeros_keeps_every_bit(monkeypatch, vectors):
+    monkeypatch.setenv("DFA_VECTOR_BYTES", vectors)
     flags = save_samples(300, 200, 0.15) | {"layers": [150, 70], "batch_size": 70}
     skipping = tensors(train_here(**flags))
     for folder in train_many(7, [flags, flags | {"micro_batches": 3}]):

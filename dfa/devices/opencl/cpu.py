@@ -10,7 +10,7 @@ import numpy as np
 from dfa.devices.base import Array, Program, paged_zeros
 from dfa.devices.memory import LINE, Arena, Panel
 from dfa.devices.opencl.cpu_lanes import CpuShape
-from dfa.devices.opencl.cpu_plan import LEFT_BLOCK, MOST_PANELS, Planner
+from dfa.devices.opencl.cpu_plan import LEFT_BLOCK, Planner
 from dfa.devices.opencl.cpu_team import Team
 from dfa.devices.opencl.device import OpenclDevice, set_launch
 from dfa.devices.opencl.records import pack_launch
@@ -37,7 +37,7 @@ class CpuDevice(OpenclDevice):
             WIDTH=self._shape.width,
             PANEL=self._shape.panel,
             SKIPS_ZEROS=self.skips_zeros,
-            MOST_PANELS=MOST_PANELS,
+            MOST_PANELS=self._shape.sparse_panels,
             NATIVE=is_pocl(device),
             LINUX=sys.platform == "linux",
             LINE=LINE,

@@ -44,8 +44,13 @@ class CpuShape:
 
     @property
     def skips_zeros(self) -> bool:
-        """The sparse matmul is laid out and tuned for AVX2's panels."""
-        return self.panel == 2
+        """AVX2 and AVX-512 find the zeros of a vector in one instruction. NEON does not."""
+        return self.line <= 2 * self.width
+
+    @property
+    def sparse_panels(self) -> int:
+        """Panels that the sparse matmul takes at once: their sums fit the registers, and 64 rows the L1 cache."""
+        return 7 if self.panel == 2 else 2
 
     def sharers(self, work: int) -> int:
         return max(1, min(self.lanes, work // WORTH_A_LANE))

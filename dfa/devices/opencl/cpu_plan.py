@@ -21,8 +21,6 @@ PACK_ABOVE = 48
 """The tallest batch whose gradient always reads its inputs in place."""
 FETCH_A = -1
 """In place of the next panel, a matmul prefetches the rows of `a`: another core has just made some of them."""
-MOST_PANELS = 7
-"""Panels whose sums the sparse matmul keeps in registers at once."""
 FEWEST_SPARSE_TERMS = 8
 TILE_ROWS = 48
 """A multiple of every tile's height, and of the cache line."""
@@ -150,11 +148,16 @@ class Planner:
             and len(left.blocks) == 1
             and not left.window
             and op.a.shape[1] >= FEWEST_SPARSE_TERMS
-            and all(record.columns == record.b.stride == full for record in records[:-1])
-            and records[-1].columns <= full
+            and all(record.columns <= full for record in records)
         )
-        for part in even_parts(range(len(panels)), ceil_div(len(panels), MOST_PANELS) if skips else len(panels)):
-            head = [Record(Kind.SPARSE, op.lag, columns=len(part))] * (len(part) > 1)
+        # Of the panels under one head, only the last may be narrow.
+        joined = next(
+            (i + 1 for i, each in enumerate(records) if not each.columns == each.b.stride == full), len(panels)
+        )
+        parts = even_parts(range(joined), ceil_div(joined, self._shape.sparse_panels if skips else 1))
+        for part in [*parts, *(range(i, i + 1) for i in range(joined, len(panels)))]:
+            wide = sum(len(panels[index]) for index in part) > 2 * self._shape.width
+            head = [Record(Kind.SPARSE, op.lag, columns=len(part))] * (skips and wide)
             yield panels[part.start : part.stop], head + records[part.start : part.stop]
 
     def _gathered(self, samples: View, op: Matmul, lane: int) -> tuple[View, list[Record]]:
