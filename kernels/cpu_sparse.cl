@@ -8,7 +8,7 @@
 #define ROW_CYCLES 24  // what a row of a stretch costs besides its terms
 #define PANEL_NUMBERS (PANEL * WIDTH)
 
-// `vectors` is a constant, and even. With `odd`, the last of them lies past the last panel, and its sums are dropped.
+// `vectors` is a constant. With `spare`, the last of them lies past the last panel, and its sums are dropped.
 #define LAST_PANEL ((vectors - 1) / PANEL)
 #define FOR_PANELS UNROLL for (int i = 0; i < MOST_PANELS; i++) if (i <= LAST_PANEL)
 #define FOR_SUMS FOR_PANELS UNROLL for (int v = 0; v < PANEL; v++) if (i * PANEL + v < vectors)
@@ -105,7 +105,7 @@ INLINE void add_stretch(const Product *p, const int vectors, long step, int row,
 }
 
 // The last stretch of a gradient, whose sums go from the registers into a step of the weights.
-INLINE void step_stretch(const Product *p, const int vectors, bool odd, long step, int row, int rows, int k,
+INLINE void step_stretch(const Product *p, const int vectors, bool spare, long step, int row, int rows, int k,
                          const ulong *masks, const Sums *kept) {
   const long last_stride = p[LAST_PANEL].b_stride, spacing = p->state_spacing;
   global const real *b[MOST_PANELS], *a = p->a + p->a_depths[k], *last_a = p->last_a;
@@ -120,14 +120,14 @@ INLINE void step_stretch(const Product *p, const int vectors, bool odd, long ste
     else { FOR_SUMS sums[i][v] = (vec)0; }
     add_masked(sums, vectors, masks[r], a + p->a_rows[row + r], step, b, last_stride);
     if (last_a) { FOR_SUMS sums[i][v] = multiply_add((vec)last_a[row + r], last_b[i][v], sums[i][v]); }
-    FOR_SUMS if (i * PANEL + v < vectors - 1 || !odd) {
-      const long stride = i < LAST_PANEL ? PANEL_NUMBERS : (vectors - odd - i * PANEL) * WIDTH;
+    FOR_SUMS if (i * PANEL + v < vectors - 1 || !spare) {
+      const long stride = i < LAST_PANEL ? PANEL_NUMBERS : (vectors - spare - i * PANEL) * WIDTH;
       step_weights(sums[i][v], p[i].out + (row + r) * stride + v * WIDTH, spacing, factors);
     }
   }
 }
 
-INLINE void sparse_band(const Product *p, const int vectors, bool odd, long step, int row, int rows, Sums *kept) {
+INLINE void sparse_band(const Product *p, const int vectors, bool spare, long step, int row, int rows, Sums *kept) {
   const bool steps = p->finish == OPTIMIZE, keeps = p->start || !steps || p->depth > STRETCH;
   for (int r = 0; keeps && r < rows; r++)
     FOR_SUMS kept[r][i][v] = p->start ? load(p[i].start + (row + r) * p[i].start_stride + v * WIDTH) : (vec)0;
@@ -135,7 +135,7 @@ INLINE void sparse_band(const Product *p, const int vectors, bool odd, long step
     ulong masks[BAND];
     find_masks(p, step, row, rows, k, masks);
     if (!steps || k + STRETCH < p->depth) add_stretch(p, vectors, step, row, rows, k, masks, kept);
-    else step_stretch(p, vectors, odd, step, row, rows, k, masks, keeps ? kept : 0);
+    else step_stretch(p, vectors, spare, step, row, rows, k, masks, keeps ? kept : 0);
   }
 }
 
@@ -153,9 +153,15 @@ static bool sparse_matmuls(const Memory *memory, global const Op *op, int step) 
   Sums *kept = (Sums *)room;
   for (int row = 0; row < height; row += BAND) {
     const int rows = min(BAND, height - row);
-#define BAND_CASE(even) \
-  case even: if (even <= MOST_PANELS * PANEL) sparse_band(p, even, vectors % 2, a_step, row, rows, kept); break;
-    switch (vectors + vectors % 2) { BAND_CASE(4) BAND_CASE(6) BAND_CASE(8) BAND_CASE(10) BAND_CASE(12) BAND_CASE(14) }
+#define BAND_CASE(size) \
+  case size: if (size <= MOST_PANELS * PANEL) sparse_band(p, size, vectors < size, a_step, row, rows, kept); break;
+    // Each size costs compile time, so odd ones round up. Seven is the most whose loads hide in an FMA's latency.
+    switch (PANEL == 4 && vectors == 7 ? 7 : vectors + vectors % 2) {
+      BAND_CASE(4) BAND_CASE(6) BAND_CASE(8) BAND_CASE(10) BAND_CASE(12) BAND_CASE(14)
+#if PANEL == 4
+      BAND_CASE(7)
+#endif
+    }
     for (int i = 0; i < panels && p->finish != OPTIMIZE; i++)
       finish_tile(p + i, row, rows, min(PANEL, vectors - i * PANEL), room + i * PANEL, MOST_PANELS * PANEL);
   }

@@ -78,12 +78,12 @@ class Device(ABC):
         """The same for weights that are only read."""
         return self.panels(inputs, width, batch)
 
-    def relays(self, network: Network, batch: int, filled: float) -> bool:
-        """Whether to give the first layer a thread of its own, which hands the batch on in parts.
+    def relay_parts(self, network: Network, batch: int, filled: float) -> int:
+        """In how many parts a thread that has the first layer to itself hands the batch on, or 0 for no such thread.
 
         `filled` is the share of the inputs that are not zero.
         """
-        return False
+        return 0
 
     def relaying_panels(self, width: int) -> list[Panel]:
         """The layout of such a first layer."""

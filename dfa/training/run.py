@@ -105,8 +105,8 @@ class Run:
         placement, shape = outline.placement(world.size), data.encoding.shape
         schedule = Schedule(network, placement, outline.batch, settings.rule, settings.micro_batches, settings.delay)
         alone = world.size == 1 and schedule.route == "direct" and (settings.micro_batches, settings.delay) == (1, 0)
-        if alone and outline.device.relays(network, outline.batch, outline.zeros.filled):
-            schedule = replace(schedule, micro_batches=4, relayed=True)  # the weights come out the same
+        if alone and (parts := outline.device.relay_parts(network, outline.batch, outline.zeros.filled)):
+            schedule = replace(schedule, micro_batches=parts, relayed=True)  # the weights come out the same
         moved = (shape[0], shape[1]) if settings.flip or settings.crop else None
         jobs = [
             Job(

@@ -58,8 +58,9 @@ class CpuDevice(OpenclDevice):
     def serving_panels(self, inputs: int, width: int, batch: int) -> list[Panel]:
         return self._shape.serving_panels(inputs, width, batch)
 
-    def relays(self, network: Network, batch: int, filled: float) -> bool:
-        return self._shape.relays(network, batch, filled)
+    def relay_parts(self, network: Network, batch: int, filled: float) -> int:
+        """Each part of the smallest batch that is relayed still fills a vector when it is scored."""
+        return min(4, 32 // self._shape.width) if self._shape.relays(network, batch, filled) else 0
 
     def relaying_panels(self, width: int) -> list[Panel]:
         return self._shape.panels_of(1, range(width))
