@@ -129,7 +129,7 @@ def _formulas() -> Iterator[Line]:
                 min(row["train_seconds"] for row in fit(activation=each, threads=1).metrics)
                 for each in (name, f"own_{name}")
             ]
-            for _ in range(5)
+            for _ in range(30)
         ]
         built_in, own = np.min(rounds, axis=0)
         yield f"An epoch with a user's own {name}, against the built-in one", f"{own / built_in - 1:+.1%}"

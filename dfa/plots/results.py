@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from textwrap import fill
 from typing import Any
 
 import numpy as np
@@ -122,10 +123,10 @@ def _peers(result: Result, path: Path) -> list[Path]:
             )
             ours = [f"{row['step']['dfa']['dfa'] * 1e6:,.0f} µs" for row in rows]
             axes.bar_label(bars, [f"{ratio:.1f}x" for ratio in ratios] if index else ours, padding=2, fontsize=7)
-        axes.set_yticks(range(len(rows)), [row["workload"] for row in rows])
+        axes.set_yticks(range(len(rows)), [fill(row["workload"], 34) for row in rows])
         axes.invert_yaxis()
         axes.grid(axis="y", visible=False)
-        axes.legend()
+        figure.legend(loc="outside lower center", ncols=len(names))
         made.append(save(figure, path))
     if sweeps := result.get("sweeps"):
         figure, grid = panels(f"DFA's speed against size\n{result['hardware']}", 1, len(sweeps), size=(3.6, 3.4))
