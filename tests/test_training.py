@@ -81,13 +81,17 @@ def test_the_default_schedule_warms_up_then_decays():
 
 def test_a_team_shrinks_when_it_loses_a_core_and_grows_again():
     team = Team(4)
-    team.adapt(3.9, 0.05)
-    assert team.size == 4
+    for cores in 3.9, 2.0, 3.9, 3.2:  # never two stalls in a row
+        team.adapt(cores, 0.05)
+        assert team.size == 4
     team.adapt(3.2, 0.05)
     assert team.size == 3
-    for _ in range(20):
-        team.adapt(team.size, 0.05)
-    assert team.size == 4
+    for windows in 4, 16, 16:
+        for _ in range(windows):
+            assert team.size == 3
+            team.adapt(3.0, 0.0625)
+        assert team.size == 4
+        team.adapt(3.2, 0.05)
 
 
 def test_plots_of_runs(blobs):
