@@ -8,6 +8,7 @@
 #define JOIN(a, b) JOIN_(a, b)
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
+#define SCALAR _Pragma("clang loop vectorize(disable)")  // a vector gather is slower than its loads
 
 #if DOUBLE
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
@@ -41,7 +42,11 @@ typedef vec __attribute__((aligned(4))) loose_vec;
 // NATIVE means that the compiler targets the host's processor, so its built-in functions apply.
 #if NATIVE
 #define prefetch_line(address) __builtin_prefetch((const void *)(size_t)(address))
+#if AMD  // where a prefetch to L2 often fetches nothing
+#define prefetch_far prefetch_line
+#else
 #define prefetch_far(address) __builtin_prefetch((const void *)(size_t)(address), 0, 2)  // to L2 only
+#endif
 #else
 #define prefetch_line(address)
 #define prefetch_far(address)

@@ -1,6 +1,10 @@
 // The CPU's one kernel. It walks a table of operations for many ticks, so a launch can cover
 // everything that a rank does between two MPI calls: on one host, thousands of steps.
 
+// The first REMEMBERED records decide how to skip zeros every RECHECK ticks. Any others decide at each.
+#define RECHECK 16
+#define REMEMBERED 1024
+
 #define FOR_ENTRIES(across) for (int row = 0; row < op->rows; row++) for (int c = 0; c < op->columns; c += across)
 
 INLINE void images(const int kind, const Memory *memory, global const Op *op, int step) {
@@ -18,9 +22,15 @@ kernel void run(MEMORY_PARAMETERS, Launch launch, volatile global int *team_line
   Team team;
   if (!join(&team, team_lines, get_global_size(0))) return;
   Spent spent = {0, 0};
+  global const Op *first_op = ops + launch.first_op, *end_op = ops + launch.end_op;
+  char joints[REMEMBERED];
   const long began = now();
-  for (int tick = launch.first_tick; tick < launch.end_tick; tick++)
-    for (global const Op *op = ops + launch.first_op; op < ops + launch.end_op; op++) {
+  for (int tick = launch.first_tick; tick < launch.end_tick; tick++) {
+#if SKIPS_ZEROS
+    if ((tick - launch.first_tick) % RECHECK == 0)
+      for (int i = 0; i < REMEMBERED; i++) joints[i] = UNDECIDED;
+#endif
+    for (global const Op *op = first_op; op < end_op; op++) {
       const int step = tick - op->lag;
       if (op->kind == MEET) {
         meet(&team);
@@ -28,7 +38,11 @@ kernel void run(MEMORY_PARAMETERS, Launch launch, volatile global int *team_line
         switch (op->kind) {
           case MATMUL: matmul(&memory, op, step); break;
 #if SKIPS_ZEROS
-          case SPARSE: op += sparse_matmuls(&memory, op, step) ? op->columns : 0; break;
+          case SPARSE: {
+            char unknown = UNDECIDED, *joint = op - first_op < REMEMBERED ? joints + (op - first_op) : &unknown;
+            if (*joint) op += sparse_matmuls(&memory, op, step, joint);
+            break;
+          }
 #endif
           case GATHER: gather(&memory, op, step); break;
           case GATHER_TURNED: gather_turned(&memory, op, step); break;
@@ -49,5 +63,6 @@ kernel void run(MEMORY_PARAMETERS, Launch launch, volatile global int *team_line
         }
       }
     }
+  }
   if (team.member == 0) clock[0] += now() - began, clock[1] += spent.copying, clock[2] += spent.waiting;
 }

@@ -10,24 +10,32 @@ INLINE vec inputs_at(const Memory *memory, long index, int count) {
   return some.all;
 }
 
+#define AHEAD 8192  // bytes of samples that are on their way
+
 // `a` gives the length of a sample, and the first of its columns to take.
 static void gather(const Memory *memory, global const Op *op, int step) {
   const int columns = op->columns, size = memory->byte_inputs ? 1 : sizeof(real);
   global const real *scale = locate(memory, op->side, step), *offset = scale + op->side.stride;
   global real *out = locate(memory, op->out, step);
   const long first = (long)step * memory->batch + op->first_row;
-  for (int row = 0; row < op->rows; row++, out += op->out.stride) {
-    const long start = sample_at(memory, first + row) * op->a.stride + op->a.offset;
-    // Shuffled samples come from main memory: ask early for one that is a few rows on, or in the next step.
-    const long later = first + row + 4 + (row + 4 < op->rows ? 0 : memory->batch - op->rows);
-    global const uchar *next = memory->inputs + (sample_at(memory, later) * op->a.stride + op->a.offset) * size;
-    int c = 0;
-    for (; c + WIDTH <= columns; c += WIDTH) {
-      prefetch_line(next + c * size);
-      store(out + c, multiply_add(inputs_at(memory, start + c, WIDTH), load(scale + c), load(offset + c)));
+  const Memory m = *memory;  // a copy, which the stores cannot change
+  const int rows = op->rows, ahead = clamp(AHEAD / (columns * size), 4, max(rows, 4));
+  const long length = op->a.stride, column = op->a.offset, stride = op->out.stride;
+  for (int row = 0; row < rows; row++, out += stride) {
+    const long start = sample_at(&m, first + row) * length + column;
+    // Shuffled samples come from main memory: ask early for one that is some rows on, or in the next step.
+    const long later = first + row + ahead + (row + ahead < rows ? 0 : m.batch - rows);
+    global const uchar *next = m.inputs + (sample_at(&m, later) * length + column) * size;
+    for (int byte = 0; byte < columns * size; byte += 64) prefetch_line(next + byte);
+    prefetch_line(next + columns * size - 1);
+#define SCALE_VECTOR(c) \
+  store(out + c, multiply_add(inputs_at(&m, start + c, WIDTH), load(scale + c), load(offset + c)))
+    if (columns < WIDTH) {
+      SCALAR for (int c = 0; c < columns; c++) out[c] = multiply_add(input_at(&m, start + c), scale[c], offset[c]);
+    } else {
+      for (long c = 0; c < columns - WIDTH; c += WIDTH) SCALE_VECTOR(c);
+      SCALE_VECTOR(columns - WIDTH);  // it may overlap the one before
     }
-    prefetch_line(next + (columns - 1) * size);
-    for (; c < columns; c++) out[c] = multiply_add(input_at(memory, start + c), scale[c], offset[c]);
   }
 }
 

@@ -1,11 +1,9 @@
 // The CPU's matmul for a left-hand matrix with many zeros, such as blank pixels or silent ReLUs.
 //
-// It takes one row at a time across several panels, and visits only that row's non-zero terms. They are
+// It takes a row or two at a time across several panels, and visits only their non-zero terms. Those are
 // added in the order of k, so the result is that of the dense matmul, and either may do any part of the work.
 
-#define STRETCH 64  // terms: one bit of a mask each, and as many rows of `b` as stay in the L1 cache
-#define BAND 144    // rows whose sums are kept from one stretch to the next
-#define ROW_CYCLES 24  // what a row of a stretch costs besides its terms
+#define BAND 144  // rows whose sums are kept from one stretch to the next; even
 #define PANEL_NUMBERS (PANEL * WIDTH)
 
 // `vectors` is a constant. With `spare`, the last of them lies past the last panel, and its sums are dropped.
@@ -19,142 +17,120 @@
 #define lowest_bit(mask) popcount(~(mask) & ((mask) - 1))
 #endif
 
-typedef VECTOR(uint) bits;
-typedef union {
-  bits all;
-  uint lane[WIDTH];
-} BitLanes;
-
-INLINE bits non_zero(global const real *a) {
-  return JOIN(as_, VECTOR(uint))(JOIN(convert_, VECTOR(int))(load(a) != 0));
-}
-
-// A bit for each of `terms` neighbouring numbers.
-INLINE ulong mask_along(global const real *a, int terms) {
-  ulong mask = 0;
-  for (int k = 0; k < terms; k += WIDTH) {
-#if NATIVE && defined(__AVX512F__) && WIDTH == 16
-    mask |= (ulong)__builtin_ia32_cmpps512_mask(load(a + k), (vec)0, 4 /* unequal */, 0xffff, 4 /* no rounding */) << k;
-#elif NATIVE && defined(__AVX__) && WIDTH == 8 && !DOUBLE
-    mask |= (ulong)(uint)__builtin_ia32_movmskps256(as_float8(non_zero(a + k))) << k;
-#else
-    const BitLanes found = {non_zero(a + k)};
-    UNROLL for (int i = 0; i < WIDTH; i++) mask |= (ulong)(found.lane[i] & 1) << (k + i);
-#endif
-  }
-  return mask & ~0UL >> (STRETCH - terms);
-}
-
-// The masks of WIDTH neighbouring rows, whose terms are `step` apart.
-INLINE void masks_down(global const real *a, long step, int terms, ulong *masks) {
-  BitLanes low = {(bits)0}, high = {(bits)0};
-  int k = terms - 1;
-  for (; k >= 32; k--) high.all += high.all - non_zero(a + k * step);
-  for (; k >= 0; k--) low.all += low.all - non_zero(a + k * step);
-  UNROLL for (int i = 0; i < WIDTH; i++) masks[i] = (ulong)high.lane[i] << 32 | low.lane[i];
-}
-
-INLINE void find_masks(const Product *p, long step, int row, int rows, int k, ulong *masks) {
-  global const real *a = p->a + p->a_depths[k];
-  const int terms = min(STRETCH, p->depth - k);
-  if (step != 1) for (int r = 0; r < rows; r += WIDTH) masks_down(a + p->a_rows[row + r], step, terms, masks + r);
-  else if (terms == STRETCH) for (int r = 0; r < rows; r++) masks[r] = mask_along(a + p->a_rows[row + r], STRETCH);
-  else for (int r = 0; r < rows; r++) masks[r] = mask_along(a + p->a_rows[row + r], terms);
-}
-
-// Compares the cycles that the two matmuls would take, on a few stretches from all over `a`.
-INLINE bool worth_skipping(const Product *p, long step, int rows, int vectors) {
-  if (rows < 4) return true;  // too few to fill a dense tile
-  const int stretches = max(1, p->depth / STRETCH), terms = min(STRETCH, p->depth);
-  int found = 0;
-  for (int i = 0; i < 8; i++) {
-    global const real *a = p->a + p->a_rows[(2 * i + 1) * rows / 16] + p->a_depths[i * 5 % 8 * stretches / 8 * STRETCH];
-    if (step == 1) found += popcount(mask_along(a, terms));
-    else for (int k = 0; k < terms; k++) found += a[k * step] != 0;
-  }
-  return found * max(4.0f, 0.725f * vectors) + 8 * ROW_CYCLES < 4 * (terms + 3) * vectors;
-}
-
 typedef vec Sums[MOST_PANELS][PANEL];
 
-// Adds the terms of `mask` to one row's sums. Only the last panel may have another stride.
-INLINE void add_masked(Sums sums, const int vectors, ulong mask, global const real *a, long step,
-                       global const real *const *b, long last_stride) {
+// `joint` rows, a constant, go through their terms together. One that lies past the band repeats the last.
+#define FOR_JOINT UNROLL for (int j = 0; j < 2; j++) if (j < joint)
+#define JOINT_ROW min(r + j, rows - 1L)
+
+// Adds the terms of `mask` to the rows' sums. Only the last panel may have another stride.
+INLINE void add_masked(Sums *sums, const int joint, const int vectors, ulong mask, global const real *const *a,
+                       long step, global const real *const *b, long last_stride) {
   _Pragma("nounroll") for (; mask; mask &= mask - 1) {
     const long at = lowest_bit(mask);
-    const vec x = (vec)a[at * step];
+    vec x[2];
+    FOR_JOINT x[j] = (vec)a[j][at * step];
     FOR_SUMS {
-      const long stride = i < LAST_PANEL ? PANEL_NUMBERS : last_stride;
-      sums[i][v] = multiply_add(x, load(b[i] + at * stride + v * WIDTH), sums[i][v]);
+      vec term = load(b[i] + at * (i < LAST_PANEL ? PANEL_NUMBERS : last_stride) + v * WIDTH);
+      if (joint > 1) pin_vector(term);
+      FOR_JOINT sums[j][i][v] = multiply_add(x[j], term, sums[j][i][v]);
     }
   }
 }
 
 // Adds one stretch to the sums of a band of rows.
-INLINE void add_stretch(const Product *p, const int vectors, long step, int row, int rows, int k, const ulong *masks,
-                        Sums *kept) {
+INLINE void add_stretch(const Product *p, const int joint, const int vectors, long step, int row, int rows, int k,
+                        const ulong *masks, Sums *kept) {
   const long last_stride = p[LAST_PANEL].b_stride;
-  global const real *b[MOST_PANELS], *a = p->a + p->a_depths[k];
+  global const real *b[MOST_PANELS], *a = p->a + p->a_depths[k], *starts[2];
   FOR_PANELS b[i] = p[i].b + k * p[i].b_stride;
-  for (int r = 0; r < rows; r++) {
-    Sums sums;
-    FOR_SUMS sums[i][v] = kept[r][i][v];
-    add_masked(sums, vectors, masks[r], a + p->a_rows[row + r], step, b, last_stride);
-    FOR_SUMS kept[r][i][v] = sums[i][v];
+  global const int *a_rows = p->a_rows + row;
+  for (long r = 0; r < rows; r += joint) {
+    ulong mask = 0;
+    FOR_JOINT mask |= masks[JOINT_ROW], starts[j] = a + a_rows[JOINT_ROW];
+    if (!mask) continue;
+    Sums sums[2];
+    FOR_JOINT FOR_SUMS sums[j][i][v] = kept[r + j][i][v];
+    add_masked(sums, joint, vectors, mask, starts, step, b, last_stride);
+    FOR_JOINT FOR_SUMS kept[r + j][i][v] = sums[j][i][v];
   }
 }
 
 // The last stretch of a gradient, whose sums go from the registers into a step of the weights.
-INLINE void step_stretch(const Product *p, const int vectors, bool spare, long step, int row, int rows, int k,
-                         const ulong *masks, const Sums *kept) {
+// With a last term, it also adds that term's column times the new weights to `shift`.
+INLINE void step_stretch(const Product *p, const int joint, const int vectors, bool spare, long step, int row,
+                         int rows, int k, const ulong *masks, const Sums *kept, Sums shift) {
   const long last_stride = p[LAST_PANEL].b_stride, spacing = p->state_spacing;
-  global const real *b[MOST_PANELS], *a = p->a + p->a_depths[k], *last_a = p->last_a;
-  FOR_PANELS b[i] = p[i].b + k * p[i].b_stride;
+  const long last_width = (vectors - spare - LAST_PANEL * PANEL) * WIDTH;
+  global const real *b[MOST_PANELS], *last_b[MOST_PANELS], *a = p->a + p->a_depths[k], *last_a = p->last_a, *starts[2];
+  global const int *a_rows = p->a_rows + row;
+  global real *out[MOST_PANELS];
+  FOR_PANELS b[i] = p[i].b + k * p[i].b_stride, out[i] = p[i].out, last_b[i] = p[i].last_b;
   real factors[FACTORS];
   UNROLL for (int i = 0; i < FACTORS; i++) factors[i] = p->factors[i];
-  Sums last_b;
-  if (last_a) { FOR_SUMS last_b[i][v] = load(p[i].last_b + v * WIDTH); }
-  for (int r = 0; r < rows; r++) {
-    Sums sums;
-    if (kept) { FOR_SUMS sums[i][v] = kept[r][i][v]; }
-    else { FOR_SUMS sums[i][v] = (vec)0; }
-    add_masked(sums, vectors, masks[r], a + p->a_rows[row + r], step, b, last_stride);
-    if (last_a) { FOR_SUMS sums[i][v] = multiply_add((vec)last_a[row + r], last_b[i][v], sums[i][v]); }
-    FOR_SUMS if (i * PANEL + v < vectors - 1 || !spare) {
-      const long stride = i < LAST_PANEL ? PANEL_NUMBERS : (vectors - spare - i * PANEL) * WIDTH;
-      step_weights(sums[i][v], p[i].out + (row + r) * stride + v * WIDTH, spacing, factors);
+  Sums shifted;
+  FOR_SUMS shifted[i][v] = shift[i][v];
+  for (long r = 0; r < rows; r += joint) {
+    ulong mask = 0;
+    FOR_JOINT mask |= masks[JOINT_ROW], starts[j] = a + a_rows[JOINT_ROW];
+    Sums sums[2];
+    if (kept) { FOR_JOINT FOR_SUMS sums[j][i][v] = kept[r + j][i][v]; }
+    else { FOR_JOINT FOR_SUMS sums[j][i][v] = (vec)0; }
+    add_masked(sums, joint, vectors, mask, starts, step, b, last_stride);
+    FOR_JOINT if (!j || r + j < rows) {
+      const long at = row + r + j;
+      const vec last = (vec)(last_a ? last_a[at] : 0);
+      if (last_a) { FOR_SUMS sums[j][i][v] = multiply_add(last, load(last_b[i] + v * WIDTH), sums[j][i][v]); }
+      FOR_SUMS if (i * PANEL + v < vectors - 1 || !spare) {
+        global real *weights = out[i] + at * (i < LAST_PANEL ? PANEL_NUMBERS : last_width) + v * WIDTH;
+        sums[j][i][v] = step_weights(sums[j][i][v], weights, spacing, factors);
+      }
+      if (last_a) { FOR_SUMS shifted[i][v] = multiply_add(last, sums[j][i][v], shifted[i][v]); }
     }
   }
+  FOR_SUMS shift[i][v] = shifted[i][v];
 }
 
-INLINE void sparse_band(const Product *p, const int vectors, bool spare, long step, int row, int rows, Sums *kept) {
+INLINE void sparse_band(const Product *p, const int joint, const int vectors, bool spare, long step, int row,
+                        int rows, Sums *kept, Sums shift) {
   const bool steps = p->finish == OPTIMIZE, keeps = p->start || !steps || p->depth > STRETCH;
   for (int r = 0; keeps && r < rows; r++)
     FOR_SUMS kept[r][i][v] = p->start ? load(p[i].start + (row + r) * p[i].start_stride + v * WIDTH) : (vec)0;
   for (int k = 0; k < p->depth; k += STRETCH) {
     ulong masks[BAND];
     find_masks(p, step, row, rows, k, masks);
-    if (!steps || k + STRETCH < p->depth) add_stretch(p, vectors, step, row, rows, k, masks, kept);
-    else step_stretch(p, vectors, spare, step, row, rows, k, masks, keeps ? kept : 0);
+    if (!steps || k + STRETCH < p->depth) add_stretch(p, joint, vectors, step, row, rows, k, masks, kept);
+    else step_stretch(p, joint, vectors, spare, step, row, rows, k, masks, keeps ? kept : 0, shift);
   }
 }
 
-// `op` heads `op->columns` matmuls that share their `a`, a panel each. Does them all, or returns false.
-static bool sparse_matmuls(const Memory *memory, global const Op *op, int step) {
+// `op` heads `op->columns` matmuls that share their `a`, a panel each. Returns how many records it has done.
+// With a `depth`, they are a gradient, and the next head's matmuls multiply its last term's column by the new weights.
+// `used` keeps PoCL from inlining it into the kernel, whose constants would take half of its registers.
+static __attribute__((used)) int sparse_matmuls(const Memory *memory, global const Op *op, int step, char *joint) {
   const int panels = op->columns, height = op[1].rows;
   const int vectors = (panels - 1) * PANEL + (op[panels].columns + WIDTH - 1) / WIDTH;
   Product p[MOST_PANELS];
   describe(p, memory, op + 1, step);
   const long a_step = p->a_depths[1] - p->a_depths[0];
-  if (!worth_skipping(p, a_step, height, vectors) || (p->last_a && p->finish != OPTIMIZE)) return false;
+  if (*joint == UNDECIDED) *joint = best_joint(p, a_step, height, vectors);
+  if (!*joint || (p->last_a && p->finish != OPTIMIZE)) return 0;
   for (int i = 1; i < panels; i++) describe(p + i, memory, op + 1 + i, step);
+
+  global const Op *next = op + panels + 2;
+  Sums shift = {{(vec)0}};
+  for (int v = 0; v < vectors && op->depth; v++)
+    shift[v / PANEL][v % PANEL] = load(memory->arena + next[v / PANEL].start.offset + v % PANEL * WIDTH);
 
   vec room[BAND * MOST_PANELS * PANEL];
   Sums *kept = (Sums *)room;
   for (int row = 0; row < height; row += BAND) {
     const int rows = min(BAND, height - row);
+#define BAND_OF(joint, size) sparse_band(p, joint, size, vectors < size, a_step, row, rows, kept, shift)
 #define BAND_CASE(size) \
-  case size: if (size <= MOST_PANELS * PANEL) sparse_band(p, size, vectors < size, a_step, row, rows, kept); break;
+  case size: \
+    if (size <= MOST_PANELS * PANEL) MOST_JOINT > 1 && *joint > 1 ? BAND_OF(2, size) : BAND_OF(1, size); \
+    break;
     // Each size costs compile time, so odd ones round up. Seven is the most whose loads hide in an FMA's latency.
     switch (PANEL == 4 && vectors == 7 ? 7 : vectors + vectors % 2) {
       BAND_CASE(4) BAND_CASE(6) BAND_CASE(8) BAND_CASE(10) BAND_CASE(12) BAND_CASE(14)
@@ -165,5 +141,7 @@ static bool sparse_matmuls(const Memory *memory, global const Op *op, int step) 
     for (int i = 0; i < panels && p->finish != OPTIMIZE; i++)
       finish_tile(p + i, row, rows, min(PANEL, vectors - i * PANEL), room + i * PANEL, MOST_PANELS * PANEL);
   }
-  return true;
+  for (int v = 0; v < vectors && op->depth; v++)
+    store(memory->arena + next[v / PANEL].out.offset + v % PANEL * WIDTH, shift[v / PANEL][v % PANEL]);
+  return op->depth ? 2 * panels + 1 : panels;
 }

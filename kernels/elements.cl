@@ -49,11 +49,13 @@ INLINE void finish(int how, int activation, vec sum, global real *out, global re
 }
 
 // The epilogue of the gradient matmul. A weight's state follows it at intervals of `spacing`.
-INLINE void step_weights(vec gradient, global real *weight, long spacing, const real *factors) {
+// Returns the new weights.
+INLINE vec step_weights(vec gradient, global real *weight, long spacing, const real *factors) {
   vec stored[1 + STATES];
   UNROLL for (int i = 0; i <= STATES; i++) stored[i] = load(weight + i * spacing);
   optimize(gradient, stored, factors);
   UNROLL for (int i = 0; i <= STATES; i++) store(weight + i * spacing, stored[i]);
+  return stored[0];
 }
 
 INLINE long sample_at(const Memory *memory, long position) {
@@ -100,9 +102,10 @@ INLINE void score_samples(const Memory *memory, global const Op *op, int step, i
   const real mean = 1 / (real)min((long)memory->batch, memory->samples - first);
   Lanes label, share, loss, best;
   long samples[WIDTH];
-  for (int i = 0; i < WIDTH; i++) {
+  SCALAR for (int i = 0; i < WIDTH; i++) {
     samples[i] = sample_at(memory, position + i);
     label.lane[i] = memory->targets[samples[i]];
+    prefetch_line(memory->targets + sample_at(memory, position + i + memory->batch));
     share.lane[i] = position + i < memory->samples ? mean : 0;
   }
 
@@ -141,5 +144,5 @@ INLINE void score_samples(const Memory *memory, global const Op *op, int step, i
     }
   }
   global real *scores = row_of(memory, op->side, step, row);
-  for (int i = 0; i < count; i++, scores += op->side.stride) scores[0] = loss.lane[i], scores[1] = best.lane[i];
+  SCALAR for (int i = 0; i < count; i++, scores += op->side.stride) scores[0] = loss.lane[i], scores[1] = best.lane[i];
 }

@@ -122,7 +122,12 @@ class Lowering:
                 yield self._step(own.feedback, piece, rows, signal, self._own_output(piece, rows))
 
         # The gradients of b and W are δa and δa h_belowᵀ.
-        yield self._step(own.bias, piece, rows, buffers.ones().cut(range(len(delta.rows))), delta)
+        batch, total = range(self._schedule.batch), None
+        if self._keeps_zeros and piece.layer == 0 and rows.stop == batch.stop:
+            total = buffers.neuron_row("total delta", own.bias.values)
+            yield Matmul(total, buffers.ones().cut(batch).T, self._delta(piece, batch))
+        terms = total if total and rows == batch else delta
+        yield self._step(own.bias, piece, rows, buffers.ones().cut(range(len(terms.rows))), terms)
         below, layer = buffers.of_samples(self._input(piece), rows), self._network.layers[piece.layer]
         if convolution.skips_losers(buffers, piece):
             yield (added := convolution.add_winners(buffers, piece, rows, below))
@@ -133,12 +138,9 @@ class Lowering:
         if layer.kept < layer.positions:
             yield (unpooled := convolution.unpool(buffers, piece, rows))
             delta = unpooled.out
-        step, batch = self._step(own.weight, piece, rows, below, delta), range(self._schedule.batch)
-        if self._keeps_zeros and piece.layer == 0 and rows.stop == batch.stop:  # δa (h + o)ᵀ = δa hᵀ + (Σ δa) oᵀ
-            total = buffers.neuron_row("total delta", own.bias.values)
-            yield Matmul(total, buffers.ones().cut(batch).T, self._delta(piece, batch))
-            step = replace(step, last_term=(buffers.late_offsets(), total))
-        yield step
+        # With late offsets, δa (h + o)ᵀ = δa hᵀ + (Σ δa) oᵀ.
+        step = self._step(own.weight, piece, rows, below, delta)
+        yield replace(step, last_term=(buffers.late_offsets(), total)) if total else step
 
     def _step(self, trained: Trained, piece: Slice, rows: range, inputs: View, delta: View) -> Matmul:
         """Micro-batches add inputsᵀ delta to a sum, and the last of them steps the optimizer."""

@@ -30,7 +30,7 @@ class CpuDevice(OpenclDevice):
         self._shape = CpuShape.of(vector_bytes(device), self.dtype.itemsize, self.threads)
         self._team_lines = paged_zeros((2 + self.threads) * COUNTER_INTS, np.int32)
         self.skips_zeros = self._shape.skips_zeros
-        matmuls = ["cpu_matmul.cl", *["cpu_sparse.cl"] * self.skips_zeros]
+        matmuls = ["cpu_matmul.cl", *["cpu_zeros.cl", "cpu_sparse.cl"] * self.skips_zeros]
         (self._kernel,) = self._build(
             [*matmuls, "cpu_pooled.cl", "cpu_rows.cl", "cpu_team.cl", "cpu_mail.cl", "cpu.cl"],
             ["run"],
@@ -40,6 +40,7 @@ class CpuDevice(OpenclDevice):
             MOST_PANELS=self._shape.sparse_panels,
             NATIVE=is_pocl(device),
             LINUX=sys.platform == "linux",
+            AMD="AMD" in device.vendor,
             LINE=LINE,
             RUN_GROUP=RUN_GROUP,
             LINE_INTS=COUNTER_INTS,

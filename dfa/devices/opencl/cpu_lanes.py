@@ -192,16 +192,21 @@ def _groups(ops: Sequence[Op], shape: CpuShape) -> list[list[Share]]:
         ops, key=lambda op: not isinstance(op, Gather | GatherImages)
     ):  # a gather needs nothing, and would split a group
         parts = shares(op, shape)
-        if not (fuse and isinstance(op, Matmul) and len(parts) == len({block.lane for block in op.panelled.blocks()})):
+        if not (isinstance(op, Matmul) and len(parts) == len({block.lane for block in op.panelled.blocks()})):
             members = []
             groups.append(parts)
-        elif members and all(_panelwise(member, op) for member in members):
+        elif members and (_shifts(members[-1], op) or (fuse and all(_panelwise(member, op) for member in members))):
             members.append(op)
             groups[-1] += parts
         else:
             members = [op]
             groups.append(parts)
     return groups
+
+
+def _shifts(gradient: Matmul, op: Matmul) -> bool:
+    """Whether `op` multiplies the column of a gradient's last term by the weights that the gradient has stepped."""
+    return gradient.last_term is not None and (op.a, op.b) == (gradient.last_term[0], gradient.out)
 
 
 def _panelwise(first: Matmul, second: Matmul) -> bool:

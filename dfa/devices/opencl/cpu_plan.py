@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 from dfa.devices.memory import LINE, Arena, View, ceil_div, even_parts, round_up, row_stride
 from dfa.devices.opencl.cpu_lanes import CpuShape, Share, gathers_own_batch, shares, stages
-from dfa.devices.opencl.records import Encoder, Kind, Operand, Record
+from dfa.devices.opencl.records import Encoder, Finish, Kind, Operand, Record
 from dfa.devices.ops import Gather, Matmul, Op, Optimize, Score
 
 DEPTH_BLOCK = 512
@@ -59,7 +60,11 @@ class Planner:
         pieces = sorted(
             ((lane, piece) for lane, op in group for piece in self._pieces(op, lane)), key=lambda p: (p[0], p[1].order)
         )
-        return [record._replace(lane=lane) for lane, piece in pieces for record in piece.records]
+        runs = [[record._replace(lane=lane) for record in piece.records] for lane, piece in pieces if piece.records]
+        for run, following in pairwise(runs):
+            if _rides(run, following):
+                run[0] = run[0]._replace(depth=1)
+        return [record for run in runs for record in run]
 
     def _pieces(self, op: Op, lane: int) -> Iterator[Piece]:
         if isinstance(op, Matmul):
@@ -192,6 +197,16 @@ class Planner:
                 records[index] = record._replace(next_offset=ahead.b.offset, next_stride=min(64, ceil_div(size, turns)))
             following[record.lane] = record
         return records
+
+
+def _rides(gradient: list[Record], row: list[Record]) -> bool:
+    """Whether a sparse gradient can do the next matmuls too, while the weights that they read are in its registers."""
+    return (
+        gradient[0].kind == row[0].kind == Kind.SPARSE
+        and gradient[1].last_b > 0
+        and (row[1].rows, row[1].finish) == (1, Finish.STORE)
+        and [(each.out.offset, each.rows) for each in gradient[1:]] == [(each.b.offset, each.depth) for each in row[1:]]
+    )
 
 
 def _depth_blocks(rows: int) -> list[range]:

@@ -1,0 +1,70 @@
+// Finds the non-zero terms of a matmul's left-hand matrix, and judges whether skipping the others pays.
+
+#define STRETCH 64               // terms: one bit of a mask each, and as many rows of `b` as stay in the L1 cache
+#define MOST_JOINT (PANEL / 2)   // rows whose sums fit the registers together
+#define ROW_CYCLES (12 * PANEL)  // what a row of a stretch costs besides its terms
+#define UNDECIDED -1             // in place of a result of `best_joint`
+
+typedef VECTOR(uint) bits;
+typedef union {
+  bits all;
+  uint lane[WIDTH];
+} BitLanes;
+
+INLINE bits non_zero(global const real *a) {
+  return JOIN(as_, VECTOR(uint))(JOIN(convert_, VECTOR(int))(load(a) != 0));
+}
+
+// A bit for each of `terms` neighbouring numbers.
+INLINE ulong mask_along(global const real *a, int terms) {
+  ulong mask = 0;
+  UNROLL for (int k = 0; k < STRETCH; k += WIDTH) if (k < terms) {
+#if NATIVE && defined(__AVX512F__) && WIDTH == 16
+    mask |= (ulong)__builtin_ia32_cmpps512_mask(load(a + k), (vec)0, 4 /* unequal */, 0xffff, 4 /* no rounding */) << k;
+#elif NATIVE && defined(__AVX__) && WIDTH == 8 && !DOUBLE
+    mask |= (ulong)(uint)__builtin_ia32_movmskps256(as_float8(non_zero(a + k))) << k;
+#else
+    const BitLanes found = {non_zero(a + k)};
+    UNROLL for (int i = 0; i < WIDTH; i++) mask |= (ulong)(found.lane[i] & 1) << (k + i);
+#endif
+  }
+  return mask & ~0UL >> (STRETCH - terms);
+}
+
+// The masks of WIDTH neighbouring rows, whose terms are `step` apart.
+INLINE void masks_down(global const real *a, long step, int terms, ulong *masks) {
+  BitLanes low = {(bits)0}, high = {(bits)0};
+  bits bit = (bits)1;
+  for (int k = 0; k < min(terms, 32); k++, bit += bit) low.all |= bit & non_zero(a + k * step);
+  bit = (bits)1;
+  for (int k = 32; k < terms; k++, bit += bit) high.all |= bit & non_zero(a + k * step);
+  UNROLL for (int i = 0; i < WIDTH; i++) masks[i] = (ulong)high.lane[i] << 32 | low.lane[i];
+}
+
+INLINE void find_masks(const Product *p, long step, int row, int rows, int k, ulong *masks) {
+  global const real *a = p->a + p->a_depths[k];
+  const int terms = min(STRETCH, p->depth - k);
+  if (step != 1) for (int r = 0; r < rows; r += WIDTH) masks_down(a + p->a_rows[row + r], step, terms, masks + r);
+  else if (terms == STRETCH) for (int r = 0; r < rows; r++) masks[r] = mask_along(a + p->a_rows[row + r], STRETCH);
+  else for (int r = 0; r < rows; r++) masks[r] = mask_along(a + p->a_rows[row + r], terms);
+}
+
+// How many rows to take at once, or 0 for the dense matmul: whichever would take the fewest cycles on a few
+// stretches from all over `a`. Two rows visit each other's terms too, but share the loads and the loop's end.
+INLINE int best_joint(const Product *p, long step, int rows, int vectors) {
+  if (rows < 4) return 1;  // too few to fill a dense tile
+  const int stretches = max(1, p->depth / STRETCH), terms = min(STRETCH, p->depth);
+  int apart = 0, together = 0;
+  for (int i = 0; i < 8; i++) {
+    global const real *a = p->a + p->a_depths[i * 5 % 8 * stretches / 8 * STRETCH];
+    global const int *pair = p->a_rows + (2 * i + 1) * (rows - 1) / 16;
+    ulong masks[2] = {0, 0};
+    for (int j = 0; j < 2; j++)
+      if (step == 1) masks[j] = mask_along(a + pair[j], terms);
+      else SCALAR for (long k = 0; k < terms; k++) masks[j] |= (ulong)(a[pair[j] + k * step] != 0) << k;
+    apart += popcount(masks[0]) + popcount(masks[1]), together += popcount(masks[0] | masks[1]);
+  }
+  const float dense = 8 * (terms + 3) * vectors, singly = apart * max(4.0f, 0.725f * vectors) + 16 * ROW_CYCLES;
+  const float paired = MOST_JOINT > 1 ? together * 1.1f * vectors + 8 * ROW_CYCLES : INFINITY;
+  return dense <= min(singly, paired) ? 0 : singly < paired ? 1 : 2;
+}
