@@ -65,6 +65,6 @@ INLINE int best_joint(const Product *p, long step, int rows, int vectors) {
     apart += popcount(masks[0]) + popcount(masks[1]), together += popcount(masks[0] | masks[1]);
   }
   const float dense = 8 * (terms + 3) * vectors, singly = apart * max(4.0f, 0.725f * vectors) + 16 * ROW_CYCLES;
-  const float paired = MOST_JOINT > 1 ? together * 1.1f * vectors + 8 * ROW_CYCLES : INFINITY;
+  const float paired = MOST_JOINT > 1 ? together * (1.1f * vectors + 1) + 8 * ROW_CYCLES : INFINITY;
   return dense <= min(singly, paired) ? 0 : singly < paired ? 1 : 2;
 }
