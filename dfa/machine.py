@@ -53,8 +53,12 @@ def processor_name() -> str:
 
 def vector_extension() -> str:
     """The widest that an x86 processor has, or nothing."""
-    flags = _text(Path("/proc/cpuinfo")).split()
-    return "AVX-512" if "avx512f" in flags else "AVX2" if "avx2" in flags else ""
+    return "AVX-512" if has_feature("avx512f") else "AVX2" if has_feature("avx2") else ""
+
+
+def has_feature(name: str) -> bool:
+    """Of the processor, as Linux names it."""
+    return name in _text(Path("/proc/cpuinfo")).split()
 
 
 def _control_group(name: str) -> list[str]:

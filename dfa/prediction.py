@@ -52,6 +52,8 @@ def _samples(request: Namespace, description: Description, console: Console) -> 
             raise DfaError(f"writing {out} would overwrite the data, a run's own file or the other output")
     if (request.probabilities or request.confusion) and description.encoding.targets.labels is None:
         raise DfaError("--probabilities and --confusion are for classifiers, and this model predicts quantities")
+    if request.probabilities and not request.out:
+        console.say("note: --probabilities adds columns to --out, so without it they are not saved")
     splits = read_source(request.data, description.encoding.image_shape, request.header)
     read = getattr(splits, request.split or ("train" if splits.test is None else "test"))
     if read is None:

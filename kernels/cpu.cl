@@ -44,6 +44,10 @@ kernel void run(MEMORY_PARAMETERS, Launch launch, volatile global int *team_line
             break;
           }
 #endif
+#if BF16
+          case PAIR_DOWN: pair_down(&memory, op, step); break;
+          case PAIR_ALONG: pair_along(&memory, op, step); break;
+#endif
           case GATHER: gather(&memory, op, step); break;
           case GATHER_TURNED: gather_turned(&memory, op, step); break;
           case SCORE: score(&memory, op, step); break;

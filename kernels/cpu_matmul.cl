@@ -4,6 +4,9 @@
 // Shapes are run-time values, so one compiled program serves every network.
 
 #define MAX_ROWS 8
+#if !BF16
+#define add_pairs multiply_add  // never reached
+#endif
 
 typedef struct {
   global const real *a, *b, *start;
@@ -53,7 +56,8 @@ INLINE void finish_tile(const Product *p, int row, int rows, const int vectors, 
 }
 
 // A gradient tile steps a panel of weights straight from its registers. Any other leaves its sums in `spilled`.
-INLINE void tile(Product *p, int row, const int rows, const int vectors, const bool gradient, vec *spilled) {
+INLINE void tile(Product *p, int row, const int rows, const int vectors, const bool gradient, const bool paired,
+                 vec *spilled) {
   vec sums[MAX_ROWS][PANEL];
   global const real *a[MAX_ROWS];
   FOR_ROWS a[r] = p->a + p->a_rows[row + r];
@@ -82,7 +86,7 @@ INLINE void tile(Product *p, int row, const int rows, const int vectors, const b
     FOR_ROWS {
       const vec x = (vec)a[r][at];
       FOR_VECTORS {
-        sums[r][v] = multiply_add(x, weights[v], sums[r][v]);
+        sums[r][v] = paired ? add_pairs(x, weights[v], sums[r][v]) : multiply_add(x, weights[v], sums[r][v]);
         pin_vector(sums[r][v]);
       }
     }
@@ -110,7 +114,7 @@ INLINE void tile(Product *p, int row, const int rows, const int vectors, const b
 }
 
 // Covers the rows with the tallest tiles that the registers hold, and the rest with tiles of 4 and 1.
-INLINE void panel(Product *p, int rows, const int vectors, const bool gradient) {
+INLINE void panel(Product *p, int rows, const int vectors, const bool gradient, const bool paired) {
   const int tall = MAX_ROWS * vectors <= 6 * PANEL ? MAX_ROWS : 6;
   const int bytes = tall * vectors * sizeof(vec);
   if (gradient) p->next_stride = min(64, (bytes + p->depth - 1) / p->depth);
@@ -119,9 +123,9 @@ INLINE void panel(Product *p, int rows, const int vectors, const bool gradient) 
     const int left = rows - row;
     // Each gradient tile fetches the weights and state of the one after it.
     if (gradient) p->next = (global const char *)(p->out + (row + tall) * (long)(vectors * WIDTH));
-    if (left >= tall && (tall == 8 || left != 8)) tile(p, row, height = tall, vectors, gradient, spilled);
-    else if (left >= 4) tile(p, row, height = 4, vectors, gradient, spilled);
-    else tile(p, row, height = 1, vectors, gradient, spilled);
+    if (left >= tall && (tall == 8 || left != 8)) tile(p, row, height = tall, vectors, gradient, paired, spilled);
+    else if (left >= 4) tile(p, row, height = 4, vectors, gradient, paired, spilled);
+    else tile(p, row, height = 1, vectors, gradient, paired, spilled);
     if (!gradient) finish_tile(p, row, height, vectors, spilled, vectors);
   }
 }
@@ -178,11 +182,10 @@ INLINE void describe(Product *p, const Memory *memory, global const Op *op, int 
     for (int i = 0; i < FACTORS; i++) p->factors[i] = p->side[i];
 }
 
-#define PANEL_CASE(vectors)                                  \
-  case vectors:                                              \
-    if (p.finish == OPTIMIZE) panel(&p, op->rows, vectors, true); \
-    else panel(&p, op->rows, vectors, false);                \
-    break;
+#define PANEL_OF(vectors, paired) \
+  (p.finish == OPTIMIZE ? panel(&p, op->rows, vectors, true, paired) : panel(&p, op->rows, vectors, false, paired))
+#define PANEL_CASE(vectors) \
+  case vectors: BF16 && op->paired ? PANEL_OF(vectors, true) : PANEL_OF(vectors, false); break;
 
 static void matmul(const Memory *memory, global const Op *op, int step) {
   Product p;

@@ -2,7 +2,7 @@
 # Regenerates this machine's folder in results/. Run nothing else meanwhile.
 #
 # Usage: DFA_EXTRAS=peers scripts/run scripts/results.sh PART...
-# Parts: runs scaling simulate peers interfaces gestures stability accuracy
+# Parts: runs scaling simulate peers interfaces gestures stability accuracy bf16
 #
 #   MNIST, CIFAR10  where those are (default: downloaded by name)
 #   GESTURES        a folder with gestures-train.csv.gz and gestures-test.csv.gz
@@ -35,7 +35,7 @@ for part in "$@"; do
       bench simulate --name simulate-8x512 "${deep[@]}" --layers 8x512 --ranks 1,2,4,8,16,32,64,256
       bench simulate --name simulate-14x784 "${deep[@]}" --layers 14x784 --ranks 1,4,16 --machine shared-memory
       ;;
-    peers | accuracy) bench "$part" --mnist "$mnist" --cifar10 "$cifar10" ;;
+    peers | accuracy | bf16) bench "$part" --mnist "$mnist" --cifar10 "$cifar10" ;;
     interfaces) bench interfaces --mnist "$mnist" ${TABLES:+--tables "$TABLES"} ;;
     gestures) bench gestures --data "$GESTURES/gestures-train.csv.gz" --test-data "$GESTURES/gestures-test.csv.gz" ;;
     stability) bench stability --mnist "$mnist" ;;

@@ -2,34 +2,17 @@
 
 import numpy as np
 import pytest
+from blocks import SMALL_CACHES, save_samples
 from helpers import assert_close, assert_identical, tensors, train_here, train_many
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dfa.data.preparation import load
-from dfa.devices.opencl import cpu_lanes, cpu_plan
-from dfa.engine import lowering
+from dfa.devices.opencl import cpu_plan
 from dfa.parallel.world import World
 from dfa.training.console import Console
 from dfa.training.run import Run
 from dfa.training.start import starting_settings
-
-SMALL_CACHES = [
-    (cpu_lanes, "STAYS_IN_CACHE", 0),
-    (cpu_lanes, "WORTH_A_LANE", 2000),
-    (cpu_plan, "DEPTH_BLOCK", 96),
-    (cpu_plan, "LEFT_BLOCK", 4096),
-    (cpu_plan, "BATCH_BLOCK", 24),
-    (lowering, "TALLEST", 24),
-]
-
-
-def save_samples(rows, inputs, filled, outputs=3):
-    random = np.random.default_rng(0)
-    shape = np.append(rows, inputs)
-    x = random.integers(1, 256, shape, np.uint8) * (random.random(shape) < filled)
-    np.savez("data.npz", x_train=x, y_train=np.arange(rows) % outputs)
-    return {"data": "data.npz", "epochs": 2, "validation": 0}
 
 
 @settings(max_examples=80)

@@ -4,6 +4,7 @@
   simulate    predicts the speed-up on other machines, and recommends settings
   peers       times JAX, PyTorch and scikit-learn on the same work
   accuracy    trains the presets that match published results
+  bf16        compares --precision bf16 with float32
   stability   trains random architectures, and measures what a delay costs
   gestures    compares the stroke features
   interfaces  times table loading, the estimators and users' formulas
@@ -171,6 +172,16 @@ def accuracy(arguments: list[str]) -> None:
     _finish(path, "accuracy", result, accuracy.as_table(result))
 
 
+def bf16(arguments: list[str]) -> None:
+    from dfa.bench import bf16, jobs
+
+    parser = _data_parser("bf16", bf16.__doc__)
+    parser.add_argument("--cifar10", default="cifar10", metavar="NAME|PATH")
+    given = vars(parser.parse_args(arguments))
+    result = bf16.measure(given)
+    _finish(jobs.result_path(given["out"], given["name"]), "bf16", result, bf16.as_table(result))
+
+
 def stability(arguments: list[str]) -> None:
     from dfa.bench import jobs, stability
     from dfa.config.values import one_of
@@ -210,7 +221,9 @@ def interfaces(arguments: list[str]) -> None:
 def main(world: World) -> None:
     if world.size > 1:
         raise SharedError("run dfa.bench without mpiexec: it launches its own jobs")
-    modes = {mode.__name__: mode for mode in (speedup, simulate, peers, accuracy, stability, gestures, interfaces)}
+    modes = {
+        mode.__name__: mode for mode in (speedup, simulate, peers, accuracy, bf16, stability, gestures, interfaces)
+    }
     arguments = sys.argv[1:]
     modes[arguments.pop(0) if arguments and arguments[0] in modes else "speedup"](arguments)
 

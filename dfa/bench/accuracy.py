@@ -39,12 +39,16 @@ _read = cache(read_arrays)
 
 
 def measure_row(preset: str, sources: Mapping[str, str]) -> dict[str, Any]:
+    return train_variants(preset, sources, dict(list(VARIANTS.items())[: 4 if "learned" in ROWS[preset].target else 3]))
+
+
+def train_variants(preset: str, sources: Mapping[str, str], variants: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
     """Three seeds where a run takes under a minute."""
     name = resolve({"preset": preset}).data
     train, test = _read(sources.get(name, name))
     assert test and test.targets is not None
     row: dict[str, Any] = {"runs": {}}
-    for variant, flags in list(VARIANTS.items())[: 4 if "learned" in ROWS[preset].target else 3]:
+    for variant, flags in variants.items():
         runs: list[dict[str, float]] = []
         while len(runs) < (3 if not runs or runs[0]["seconds"] < 60 else 1):
             summary = fit(
@@ -57,14 +61,15 @@ def measure_row(preset: str, sources: Mapping[str, str]) -> dict[str, Any]:
     return row
 
 
-def as_table(result: Mapping[str, Any]) -> str:
-    def cell(runs: list[dict[str, float]] | None) -> str:
-        if not runs:
-            return ""
-        scores = [run["accuracy"] for run in runs]
-        spread = f" ({min(scores):.2f}–{max(scores):.2f})" * (len(runs) > 1)
-        return f"**{mean(scores):.2f}**{spread}, {mean(run['seconds'] for run in runs):.3g} s"
+def cell(runs: list[dict[str, float]] | None) -> str:
+    if not runs:
+        return ""
+    scores = [run["accuracy"] for run in runs]
+    spread = f" ({min(scores):.2f}–{max(scores):.2f})" * (len(runs) > 1)
+    return f"**{mean(scores):.2f}**{spread}, {mean(run['seconds'] for run in runs):.3g} s"
 
+
+def as_table(result: Mapping[str, Any]) -> str:
     rows = [
         [
             f"`{preset}`",

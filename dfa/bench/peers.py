@@ -4,7 +4,7 @@ import importlib.metadata
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,7 @@ from dfa.bench.commands import time_commands
 from dfa.bench.contestants import process
 from dfa.bench.contestants.base import Task
 from dfa.bench.race import OURS, Race, entries
-from dfa.bench.workloads import CONVOLUTIONAL, STANDARD, Workload, drawn
-from dfa.data.sources import read_arrays
-from dfa.data.targets import class_labels
+from dfa.bench.workloads import CONVOLUTIONAL, STANDARD, Workload, drawn, random_data, real_data
 from dfa.devices.base import Array
 from dfa.errors import DfaError
 
@@ -35,17 +33,11 @@ def run(path: Path, saved: dict[str, Any], parts: Sequence[str], request: Mappin
         ) from None
     race = Race(request["device"])
 
-    @cache
-    def real(name: str) -> tuple[Array, Array]:
-        train = read_arrays(request.get(name, name))[0]
-        order = np.random.default_rng(0).permutation(len(train))
-        return train.inputs.reshape(len(train), -1)[order], np.unique(class_labels(train), return_inverse=True)[1][
-            order
-        ]
+    real = cache(partial(real_data, request))
 
     def steps(workload: Workload, rules: Sequence[str]) -> dict[str, Any]:
         print("timing", workload, flush=True)
-        data = _random(workload) if workload.data == "random" else real(workload.data)
+        data = random_data(workload) if workload.data == "random" else real(workload.data)
         return race.steps(workload, *data, rules, predicts=workload in STANDARD)
 
     measure: dict[str, Callable[[], Any]] = {
@@ -62,11 +54,6 @@ def run(path: Path, saved: dict[str, Any], parts: Sequence[str], request: Mappin
         race.processes.close()
         jobs.save_result(path, "peers", result)
     return result
-
-
-def _random(workload: Workload) -> tuple[Array, Array]:
-    random, rows = np.random.default_rng(0), min(4000 * workload.batch, 50_000_000 // workload.sizes[0], 100_000)
-    return random.integers(0, 256, (rows, workload.sizes[0]), np.uint8), random.integers(0, workload.sizes[-1], rows)
 
 
 def _sweeps(race: Race, images: Array, labels: Array) -> dict[str, list[dict[str, Any]]]:

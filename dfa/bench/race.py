@@ -65,7 +65,7 @@ class Race:
                 for entry in entries(rule, self.device)
                 if entry.library in workload.libraries and not (workload.convolutions and entry.name == NUMPY)
             ]
-            counts = {entry: self._enter(entry, task) for entry in field}
+            counts = {entry: self.enter(entry, task) for entry in field}
             times: dict[Entry, list[float]] = {entry: [] for entry in field}
             for turn in range(ROUNDS):
                 limits.append(self._limits.flop_a_second())
@@ -89,7 +89,7 @@ class Race:
             "bandwidth_limit": traffic,
         }
 
-    def _enter(self, entry: Entry, task: Task) -> int:
+    def enter(self, entry: Entry, task: Task) -> int:
         """Gives a contestant as many steps as fill a turn, and warms it up. Returns that number."""
         workload = task.workload
         guess = workload.flop(task.rule) / 2e11 + workload.moved_bytes() / 5e10 + (5e-6 if entry.name == OURS else 4e-5)

@@ -123,7 +123,9 @@ class Settings:
         "auto", ("auto", "cpu", "gpu"), "the OpenCL kernels' shape; gpu also runs on a CPU, for tests"
     )
     threads: int | None = _setting(None, parse.integer(1, 1024), "N", "for each rank (default: as many as pay off)")
-    precision: str = _choice("float32", ("float32", "float64"), "of all arithmetic and stored weights")
+    precision: str = _choice(
+        "float32", ("float32", "float64", "bf16"), "bf16 is for training's large matmuls, and keeps float32 weights"
+    )
 
     checkpoint_seconds: float = _setting(60.0, parse.non_negative, "S", "save a checkpoint this often, and at the end")
     max_seconds: float | None = _setting(None, parse.positive, "S", "stop with a checkpoint after this long")
@@ -147,6 +149,8 @@ class Settings:
             ),
             "--redraw-validation and --patience need --validation above 0": (self.redraw_validation or self.patience)
             and not self.validation,
+            "--precision bf16 needs a CPU: the GPU kernels do not have it": self.precision == "bf16"
+            and (self.device == "opencl:gpu" or self.kernels == "gpu"),
         }
         for message, applies in conflicts.items():
             if applies:

@@ -14,6 +14,7 @@ from dfa.data.sources import read_source
 from dfa.data.strokes import Sampler, stroke_samples
 from dfa.data.table import Table
 from dfa.data.targets import Targets, class_labels, quantities, task_for
+from dfa.devices.base import stored_type
 from dfa.errors import DfaError
 from dfa.initial import SPLIT, generator
 
@@ -48,10 +49,9 @@ def prepare(
     tested = None if test is None else _labelled(test, encoding, [])
     if settings.test_data and (tested is None or tested.targets is None):
         raise DfaError(f"{settings.test_data} has no targets to score. To label it, use dfa.predict")
-    encoded = (
-        Arrays(0) if tested is None or tested.targets is None else Arrays.encode(tested, encoding, settings.precision)
-    )
-    return Dataset(encoding, Arrays.encode(train, encoding, settings.precision), encoded, held_out, notes)
+    dtype = stored_type(settings.precision)
+    encoded = Arrays(0) if tested is None or tested.targets is None else Arrays.encode(tested, encoding, dtype)
+    return Dataset(encoding, Arrays.encode(train, encoding, dtype), encoded, held_out, notes)
 
 
 def _labelled(read: Samples | Table, encoding: Encoding, notes: list[str]) -> Samples:

@@ -22,6 +22,11 @@ Program = Callable[[int, int, int, int], None]
 """program(first tick, end tick, first step, end step): runs those ticks, skipping work outside those steps."""
 
 
+def stored_type(precision: str) -> str:
+    """Of the weights and the data."""
+    return "float32" if precision == "bf16" else precision
+
+
 def paged_zeros(count: int, dtype: DTypeLike) -> Array:
     """On pages of their own, which any runtime can share, and which cost nothing until they are touched."""
     pages = mmap.mmap(-1, count * np.dtype(dtype).itemsize, flags=mmap.MAP_PRIVATE)
@@ -46,12 +51,16 @@ class Device(ABC):
     """Whether it has `AddWinners` and `Settle`."""
     skips_zeros = False
     """Whether zeros in a matmul's `a` save it time, and it takes a `last_term`."""
+    has_bf16 = False
+    """Whether it multiplies rounded operands with an instruction for them, rather than slowly."""
     host: Array
     """The arena as the host sees it. `pull` and `push` keep it in step with a device that has its own memory."""
 
     def __init__(self, formulas: Formulas, precision: str) -> None:
         self.formulas = formulas
-        self.dtype = np.dtype(precision)
+        self.dtype = np.dtype(stored_type(precision))
+        self.rounds = precision == "bf16"
+        """Whether training's large matmuls are to round their operands."""
 
     @abstractmethod
     def bind(self, todo: Sequence[Op], batch: int) -> Program:

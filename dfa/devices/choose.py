@@ -54,7 +54,7 @@ def _open_opencl(
     from dfa.devices.opencl.gpu import GpuDevice
 
     found = runtime.find_devices()
-    gpus = [device for device in found if runtime.is_gpu(device)]
+    gpus = [device for device in found if runtime.is_gpu(device) and settings.precision != "bf16"]
     gpus = gpus[turn % len(gpus) :] + gpus[: turn % len(gpus)] if gpus else []
     cpus = [device for device in found if not runtime.is_gpu(device)]
     cpus.sort(key=lambda device: (not runtime.is_pocl(device), runtime.is_inline(device) != (threads == 1)))

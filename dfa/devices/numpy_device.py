@@ -15,6 +15,12 @@ from dfa.formulas.traced import Formulas
 from dfa.network import Pair
 
 
+def to_bf16(values: Array) -> Array:
+    """Keeps 8 significant bits, with ties to even."""
+    fractions, exponents = np.frexp(values)
+    return np.asarray(np.ldexp(np.rint(fractions * 256), exponents - 8))
+
+
 class NumpyDevice(Device):
     def __init__(self, formulas: Formulas, precision: str, threads: int) -> None:
         super().__init__(formulas, precision)
@@ -74,7 +80,8 @@ class NumpyDevice(Device):
 
     def _matmul(self, op: ops.Matmul, step: int) -> None:
         out = self._at(op.out, step)
-        total = self._at(op.a, step) @ self._at(op.b, step)
+        a, b = self._at(op.a, step), self._at(op.b, step)
+        total = to_bf16(a) @ to_bf16(b) if op.rounded else a @ b
         if op.start:
             total += self._at(op.start, step)
         match op.finish:

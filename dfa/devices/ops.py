@@ -70,6 +70,8 @@ class Matmul(Op):
     """If given, `a` is not stored. It stands for the step's samples, which the device gathers as it needs them."""
     last_term: tuple[View, View] | None = None
     """One more column of `a` and row of `b`, each stored as a row. Only for a device that skips zeros."""
+    rounded: bool = False
+    """Whether `a` and `b` are rounded to bf16 first. Only for a device that rounds."""
     READ = "a", "b", "start"
 
     @property
@@ -94,6 +96,7 @@ class Matmul(Op):
             finish,
             self.scaling,
             self.last_term and (self.last_term[0].cut(None, rows), self.last_term[1].cut(None, columns)),
+            self.rounded,
             lag=self.lag,
         )
 

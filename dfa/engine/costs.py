@@ -95,15 +95,14 @@ def time_tasks(
         return perf_counter() - began
 
     programs = {task: sweep.runner.program([task]) for task in schedule.tasks[rank]}
-    best = {task: clock(program, task.lag, 1) for task, program in programs.items()}
+    once = {task: clock(program, task.lag, 1) for task, program in programs.items()}
     launch = min(clock(program, 0, 0) for program in [*programs.values()][:1] * 4)
-    repeats = {task: max(1, min(_MOST_REPEATS, int(_SHORTEST / max(1e-7, best[task] - launch)))) for task in best}
-    deadline = perf_counter() + budget
+    repeats = {task: max(1, min(_MOST_REPEATS, int(_SHORTEST / max(1e-7, once[task] - launch)))) for task in once}
+    best, deadline = dict.fromkeys(programs, math.inf), perf_counter() + budget
     for turn in range(max(4, int(budget * 200))):
         for task, program in programs.items():
             launch = min(launch, clock(program, 0, 0))  # it can outlast a small task, and the first few are slow
-            seconds = clock(program, task.lag, repeats[task])
-            best[task] = min(best[task], seconds) if turn else seconds
+            best[task] = min(best[task], clock(program, task.lag, repeats[task]))
         if turn and perf_counter() > deadline:
             break
     return {task: max(1e-7, (seconds - launch) / repeats[task]) for task, seconds in best.items()}

@@ -27,6 +27,8 @@ from dfa.parallel.schedule import Task
 
 TALLEST = 1024
 """A gradient over more rows than this is given room to be added up in parts."""
+ROUNDED_FROM = 128
+"""Inputs and neurons that repay rounding a layer's operands, given a batch of a quarter as many."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class Lowering:
             bias = buffers.neuron_row("shifted bias", bias)
             if rows.start == 0:
                 yield Matmul(bias, buffers.late_offsets(), own.weight.values, own.bias.values)
-        yield Matmul(out, below, own.weight.values, bias, finish, self._scaling(below))
+        yield Matmul(out, below, own.weight.values, bias, finish, self._scaling(below), rounded=self._rounded(piece))
         if finish and finish.slope and self._learning.dropout:
             first = sum(each.width for each in self._network.layers[: piece.layer]) + piece.start
             for block in finish.slope.blocks():
@@ -139,7 +141,7 @@ class Lowering:
             yield (unpooled := convolution.unpool(buffers, piece, rows))
             delta = unpooled.out
         # With late offsets, δa (h + o)ᵀ = δa hᵀ + (Σ δa) oᵀ.
-        step = self._step(own.weight, piece, rows, below, delta)
+        step = replace(self._step(own.weight, piece, rows, below, delta), rounded=self._rounded(piece))
         yield replace(step, last_term=(buffers.late_offsets(), total)) if total else step
 
     def _step(self, trained: Trained, piece: Slice, rows: range, inputs: View, delta: View) -> Matmul:
@@ -174,10 +176,25 @@ class Lowering:
         for target in layers[piece.layer - 1] if piece.layer else []:
             if self._network.layers[target.layer].window:
                 yield from convolution.pass_back(buffers, piece, target, rows, weight)
-            elif self._served_in_place(target):
-                yield Matmul(self._delta(target, rows), delta, weight.cut(target.neurons).T, None, Scale())
             else:
-                yield Matmul(buffers.passed_back(piece, target).cut(rows), delta, weight.cut(target.neurons).T)
+                in_place = self._served_in_place(target)
+                out = self._delta(target, rows) if in_place else buffers.passed_back(piece, target).cut(rows)
+                finish = Scale() if in_place else None
+                yield Matmul(out, delta, weight.cut(target.neurons).T, None, finish, rounded=self._rounded(piece))
+
+    def _rounded(self, piece: Slice) -> bool:
+        """Whether training multiplies in bf16. It goes by the whole layer, so that slicing changes no result.
+
+        Convolutions stay exact, as do the layer that reads them and a first layer that gains more from its zeros.
+        """
+        layer = self._network.layers[piece.layer]
+        return (
+            self._buffers.device.rounds
+            and self._schedule.rule is not None
+            and min(layer.inputs, layer.width, 4 * self._schedule.batch) >= ROUNDED_FROM
+            and not self._network.reading(piece.layer)
+            and not (self._keeps_zeros and piece.layer == 0)
+        )
 
     def _served_in_place(self, piece: Slice) -> bool:
         """Whether the slice is dense, and this rank has both it and the whole layer above."""

@@ -59,6 +59,8 @@ class Console:
             world.gather_all(f"{worker.device.name}, {_count(worker.device.threads, 'thread')} a rank")
         ):
             self.say(f"device   {device}")
+        if worker.device.rounds and not all(world.gather_all(worker.device.has_bf16)):
+            self.say("note     this device has no bf16 instructions, so float32 would be faster")
         for rank in range(world.size):
             self.say(f"rank {rank:<3} {worker.placement.describe(rank)}")
         if world.size > 1:
@@ -106,10 +108,10 @@ class Console:
                 f"the paper's model predicts a speed-up of {model['speedup']:.2f}x on {summary['ranks']} ranks, "
                 "given a core each and free messages"
             )
-        if summary["ranks"] > summary["cores"] * summary["hosts"]:
+        if summary["ranks"] > summary["cores"] * summary["hosts"] and step > model["single_step"]:
             self.say(
-                f"sharing cores made a step {step / model['single_step']:.1f} times as long as the "
-                f"{model['single_step'] * 1e6:,.0f} µs that one process needs. Run without mpiexec for speed"
+                f"sharing cores made a step {step / model['single_step']:.1f} times as long as the estimate for "
+                f"one process, {model['single_step'] * 1e6:,.0f} µs. Run without mpiexec for speed"
             )
         if summary["best_epoch"]:
             self.say(f"{_quality('best validation', summary, 'best_val')}at epoch {summary['best_epoch']}")

@@ -7,6 +7,7 @@ from pathlib import Path
 from dfa.config.settings import Settings
 from dfa.data.encoding import Encoding
 from dfa.data.sources import ARRAYS, NAMES
+from dfa.devices.base import stored_type
 from dfa.errors import DfaError
 from dfa.formulas.activations import ACTIVATIONS, BUILT_IN
 from dfa.formulas.losses import LOSSES
@@ -54,7 +55,7 @@ def completed(settings: Settings, encoding: Encoding, rows: int) -> tuple[Settin
         if name not in BUILT_IN
     }
     link = LOSSES[loss].link
-    return full, Description(network, encoding, settings.output_activation, link, settings.precision, own)
+    return full, Description(network, encoding, settings.output_activation, link, stored_type(settings.precision), own)
 
 
 def _initialiser(settings: Settings, network: Network) -> str:

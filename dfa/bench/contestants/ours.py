@@ -18,8 +18,8 @@ from dfa.training.run import Run
 
 class Ours(Contestant):
     def __init__(self, task: Task, variant: str) -> None:
-        """Variants are a device, then optionally a thread count."""
-        device, _, threads = variant.partition(" ")
+        """Variants are a device, then optionally a thread count or a precision."""
+        device, _, option = variant.partition(" ")
         workload = task.workload
         self._task, self._console = task, Console(False)
         self._settings = Settings(
@@ -31,7 +31,8 @@ class Ours(Contestant):
             batch_size=workload.batch,
             validation=0,
             device=device,
-            threads=int(threads) if threads else None,
+            threads=int(option) if option.isdigit() else None,
+            precision=option if option and not option.isdigit() else "float32",
         )
         splits = Splits(Samples("", task.images.reshape(-1, *workload.shape), task.labels), None)
         self._run = Run.build(

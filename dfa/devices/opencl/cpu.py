@@ -7,6 +7,7 @@ from contextlib import nullcontext
 
 import numpy as np
 
+from dfa import machine
 from dfa.devices.base import Array, Program, paged_zeros
 from dfa.devices.memory import LINE, Arena, Panel
 from dfa.devices.opencl.cpu_lanes import CpuShape
@@ -30,7 +31,14 @@ class CpuDevice(OpenclDevice):
         self._shape = CpuShape.of(vector_bytes(device), self.dtype.itemsize, self.threads)
         self._team_lines = paged_zeros((2 + self.threads) * COUNTER_INTS, np.int32)
         self.skips_zeros = self._shape.skips_zeros
-        matmuls = ["cpu_matmul.cl", *["cpu_zeros.cl", "cpu_sparse.cl"] * self.skips_zeros]
+        self.has_bf16 = (
+            self.rounds and is_pocl(device) and self._shape.width == 16 and machine.has_feature("avx512_bf16")
+        )
+        matmuls = [
+            *["cpu_bf16.cl"] * self.rounds,
+            "cpu_matmul.cl",
+            *["cpu_zeros.cl", "cpu_sparse.cl"] * self.skips_zeros,
+        ]
         (self._kernel,) = self._build(
             [*matmuls, "cpu_pooled.cl", "cpu_rows.cl", "cpu_team.cl", "cpu_mail.cl", "cpu.cl"],
             ["run"],
@@ -38,6 +46,8 @@ class CpuDevice(OpenclDevice):
             PANEL=self._shape.panel,
             SKIPS_ZEROS=self.skips_zeros,
             MOST_PANELS=self._shape.sparse_panels,
+            BF16=self.rounds,
+            HAS_BF16=self.has_bf16,
             NATIVE=is_pocl(device),
             LINUX=sys.platform == "linux",
             AMD="AMD" in device.vendor,
@@ -76,7 +86,7 @@ class CpuDevice(OpenclDevice):
         return self.threads * max(1, LEFT_BLOCK // numbers)
 
     def allocate(self, arena: Arena) -> None:
-        self._planner = Planner(self._shape, self._encoder, arena)
+        self._planner = Planner(self._shape, self._encoder, arena, self.rounds)
         super().allocate(arena)
         self._arena = self._wrap(self.host, cl.mem_flags.READ_WRITE)
 

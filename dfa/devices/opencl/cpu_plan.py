@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from dfa.devices.memory import LINE, Arena, View, ceil_div, even_parts, round_up, row_stride
 from dfa.devices.opencl.cpu_lanes import CpuShape, Share, gathers_own_batch, shares, stages
+from dfa.devices.opencl.cpu_pairs import paired_left, paired_right
 from dfa.devices.opencl.records import Encoder, Finish, Kind, Operand, Record
 from dfa.devices.ops import Gather, Matmul, Op, Optimize, Score
 
@@ -34,7 +35,7 @@ class Piece(NamedTuple):
 
 
 class Planner:
-    def __init__(self, shape: CpuShape, encoder: Encoder, arena: Arena) -> None:
+    def __init__(self, shape: CpuShape, encoder: Encoder, arena: Arena, rounds: bool) -> None:
         self._shape, self._encoder = shape, encoder
         # Each lane's room for transposing. Its pages cost nothing until they are touched.
         widest = max((len(tensor.whole.columns) for tensor in arena.tensors), default=0)
@@ -45,6 +46,10 @@ class Planner:
             for lane in range(shape.lanes)
             for turned in (False, True)
         }
+        # For bf16: the same for a left-hand matrix in pairs, and room for a right-hand one.
+        words = max(20 * LEFT_BLOCK, TILE_ROWS * (widest + 8 * LINE))
+        self._paired_left = {key: arena.tensor(1, [words]) for key in self._gathering if rounds}
+        self._paired_right = [arena.tensor(1, [size]) for _ in self._scratch if rounds]
 
     def plan(self, ops: Sequence[Op]) -> list[Record]:
         """A lane gathers its own copy of the next batch without waiting for the others to end the last step."""
@@ -70,7 +75,9 @@ class Planner:
         if isinstance(op, Matmul):
             op = replace(op, a=Arena.copy_of(op.a, lane))
             panels = [block.columns for block in op.panelled.blocks()]
-            if op.a.shape[0] > 1 or op.a.transposed or not op.start:  # a lone sample takes any width at once
+            if (
+                op.a.shape[0] > 1 or op.a.transposed or op.rounded or not op.start
+            ):  # a lone sample takes any width at once
                 panels = [tile for columns in panels for tile in self._shape.tiles(columns)]
             yield from (self._gradient if op.a.transposed else self._forward if op.start else self._feedback)(
                 op, lane, panels
@@ -89,13 +96,14 @@ class Planner:
             start = op.start if terms.start == 0 else op.out
             finish = op.finish if terms.stop == depth else None
             deep = replace(op, a=op.a.cut(None, terms), b=op.b.cut(terms), start=start, finish=finish)
-            blocked = op.scaling or (len(panels) > 1 and height > 128 and not op.a.tensor.window)
-            for rows in _row_blocks(height, len(terms)) if blocked else [range(height)]:
+            blocked = op.scaling or op.rounded or (len(panels) > 1 and height > 128 and not op.a.tensor.window)
+            for rows in _row_blocks(height, len(terms), op) if blocked else [range(height)]:
                 block = deep.cut(rows, None)
                 gathered, gathering = self._gathered(block.a, op, lane)
-                yield Piece((terms.stop, rows.start, -1), gathering)
+                block, pairing = self._left_paired(replace(block, a=gathered), op, lane)
+                yield Piece((terms.stop, rows.start, -1), gathering + pairing)
                 fetches = self._shape.lanes > 1 and op.a.tensor.copies == 1 and len(terms) == depth
-                for group, records in self._by_panels(replace(block, a=gathered), panels, fetches):
+                for group, records in self._by_panels(block, lane, panels, fetches):
                     yield Piece((terms.stop, rows.start, group[-1].start), records)  # after its panels' update
 
     def _gradient(self, op: Matmul, lane: int, panels: list[range]) -> Iterator[Piece]:
@@ -126,7 +134,7 @@ class Planner:
             and not op.a.tensor.window
         )
         for outer in _depth_blocks(height):
-            for part in _row_blocks(len(outer), block_depth) if packs or op.scaling else [range(len(outer))]:
+            for part in _row_blocks(len(outer), block_depth, op) if packs or op.scaling else [range(len(outer))]:
                 rows = outer[part.start : part.stop]
                 block = op.cut(rows, None)
                 inputs, preparing = self._gathered(block.a.T, op, lane)
@@ -136,14 +144,18 @@ class Planner:
                     turned = [each._replace(kind=Kind.GATHER_TURNED, out=Operand.of(block.a)) for each in preparing]
                     preparing = turned or [*_transposes(inputs, block.a, op.lag)]
                 reached = rows.stop if height > 1 else 0
-                yield Piece((reached, turn, -1), preparing)
-                for group, records in self._by_panels(block, panels):
+                block, pairing = self._left_paired(block, op, lane)
+                yield Piece((reached, turn, -1), preparing + pairing)
+                for group, records in self._by_panels(block, lane, panels):
                     yield Piece((reached, turn, group[0].start), records)
 
     def _by_panels(
-        self, op: Matmul, panels: list[range], fetches: bool = False
+        self, op: Matmul, lane: int, panels: list[range], fetches: bool = False
     ) -> Iterator[tuple[list[range], list[Record]]]:
         """A record for each panel. Where the sparse matmul could do several at once, one more heads them."""
+        if op.rounded:
+            yield from (([panel], self._with_right_paired(op.cut(None, panel), lane)) for panel in panels)
+            return
         records = [self._encoder.encode(op.cut(None, panel)) for panel in panels]
         if fetches:
             records[0] = records[0]._replace(next_offset=FETCH_A)
@@ -175,13 +187,29 @@ class Planner:
         ]
 
     def _feedback(self, op: Matmul, lane: int, panels: list[range]) -> Iterator[Piece]:
-        for panel in panels:
-            part, packing = op.cut(None, panel), []
-            if part.b.transposed:
-                packed = Arena.overlay(self._scratch[lane], *part.b.shape, round_up(len(panel), self._shape.width))
-                packing = list(_transposes(part.b.T, packed, op.lag))
-                part = replace(part, b=packed)
-            yield Piece((-1, 0, panel.start), [*packing, self._encoder.encode(part)])
+        """Each block of rows transposes `b` again, so there are blocks only to fit bf16's room, and they are large."""
+        height, depth = op.a.shape
+        for rows in _row_blocks(height, depth // 8 + LINE, op) if op.rounded else [range(height)]:
+            block, pairing = self._left_paired(op.cut(rows, None), op, lane)
+            yield Piece((-1, rows.start, -1), pairing)
+            for panel in panels:
+                part, packing = block.cut(None, panel), []
+                if part.b.transposed:
+                    packed = Arena.overlay(self._scratch[lane], *part.b.shape, round_up(len(panel), self._shape.width))
+                    packing = list(_transposes(part.b.T, packed, op.lag))
+                    part = replace(part, b=packed)
+                yield Piece((-1, rows.start, panel.start), packing + self._with_right_paired(part, lane))
+
+    def _left_paired(self, block: Matmul, op: Matmul, lane: int) -> tuple[Matmul, list[Record]]:
+        """A block of `op` with its `a` ready for bf16, if it is rounded, and what makes that."""
+        if not op.rounded:
+            return block, []
+        words, records = paired_left(block.a, self._paired_left[lane, op.a.transposed], op.lag)
+        return replace(block, a=words), records
+
+    def _with_right_paired(self, panel: Matmul, lane: int) -> list[Record]:
+        words, records = paired_right(panel.b, self._paired_right[lane], panel.lag) if panel.rounded else (panel.b, [])
+        return [*records, self._encoder.encode(replace(panel, b=words))]
 
     def _with_prefetches(self, records: list[Record]) -> list[Record]:
         """While a matmul runs, it fetches the panel that its lane needs next."""
@@ -213,8 +241,8 @@ def _depth_blocks(rows: int) -> list[range]:
     return even_parts(range(rows), ceil_div(rows, DEPTH_BLOCK), TILE_ROWS)
 
 
-def _row_blocks(rows: int, depth: int) -> list[range]:
-    return even_parts(range(rows), ceil_div(rows * depth, LEFT_BLOCK), TILE_ROWS)
+def _row_blocks(rows: int, depth: int, op: Matmul) -> list[range]:
+    return even_parts(range(rows), ceil_div(rows * depth, LEFT_BLOCK * (1 + op.rounded)), TILE_ROWS)
 
 
 def _transposes(source: View, out: View, lag: int) -> Iterator[Record]:

@@ -16,7 +16,7 @@ from dfa.network import Pair
 Kind = IntEnum(
     "Kind",
     "MATMUL SPARSE GATHER GATHER_TURNED GATHER_IMAGES SCORE COMBINE DROPOUT POOL UNPOOL ADD_WINNERS SETTLE "
-    "PERMUTE TRANSPOSE MEET SEND RECEIVE",
+    "PERMUTE TRANSPOSE PAIR_DOWN PAIR_ALONG MEET SEND RECEIVE",
 )
 Finish = IntEnum("Finish", "STORE ACTIVATE ACTIVATE_WITH_SLOPE SCALE OPTIMIZE COPY ADD MULTIPLY")
 
@@ -79,6 +79,8 @@ class Record(NamedTuple):
     """
     a_transposed: int = 0
     b_transposed: int = 0
+    paired: int = 0
+    """Whether `a` and `b` hold pairs of bf16 numbers."""
     last_a: int = 0
     last_b: int = 0
     """Where the column and the row of a matmul's last term start, if it has one."""
@@ -210,6 +212,7 @@ class Encoder:
             a_depths=rows if op.a.transposed else columns,
             a_transposed=op.a.transposed,
             b_transposed=op.b.transposed,
+            paired=op.rounded,
             last_a=last_a,
             last_b=last_b,
             a=_through_tables(op.a),

@@ -1,0 +1,74 @@
+"""Compares --precision bf16 with float32: the time of a step on large layers, and test accuracy."""
+
+from collections.abc import Mapping
+from functools import cache, partial
+from typing import Any
+
+from dfa import machine
+from dfa.bench import accuracy, jobs
+from dfa.bench.contestants import process
+from dfa.bench.contestants.base import Task
+from dfa.bench.contestants.process import Entry
+from dfa.bench.markdown import microseconds, table
+from dfa.bench.race import OURS, ROUNDS, Race
+from dfa.bench.workloads import STANDARD, drawn, random_data, real_data
+
+PRECISIONS = ("float32", "bf16")
+RULES = ("dfa", "backprop")
+PRESETS = ("mnist-2x800", "mnist-7x240", "cifar10-1500-1000")
+LARGE = 500_000
+"""Parameters of the workloads that are timed."""
+
+
+def measure(sources: Mapping[str, str]) -> dict[str, Any]:
+    race, real, steps = Race("opencl:cpu"), cache(partial(real_data, sources)), {}
+    for workload in [each for each in (*STANDARD, *drawn()) if each.network.parameters >= LARGE]:
+        print("timing", workload, flush=True)
+        data = random_data(workload) if workload.data == "random" else real(workload.data)
+        tasks = [Task(workload, rule, *data, ROUNDS + 2, workload.rate) for rule in RULES]
+        steps[str(workload)] = {task.rule: _step_times(race, task) for task in tasks}
+    race.processes.close()
+    variants = {name: {"precision": name} for name in PRECISIONS}
+    return {
+        "instructions": machine.has_feature("avx512_bf16"),
+        "steps": steps,
+        "accuracy": {preset: accuracy.train_variants(preset, sources, variants) for preset in PRESETS},
+    }
+
+
+def _step_times(race: Race, task: Task) -> list[float]:
+    """The best of some rounds, in which the precisions take turns."""
+    field = [Entry(OURS, "dfa", f"{race.device} {name}", len(machine.usable_cores())) for name in PRECISIONS]
+    counts = {entry: race.enter(entry, task) for entry in field}
+    rounds = [
+        [race.processes.call(entry, process.time_epoch, task.rule, 1 + turn) / counts[entry] for entry in field]
+        for turn in range(ROUNDS)
+    ]
+    for entry in field:
+        race.processes.call(entry, process.leave, task.rule)
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def as_table(result: Mapping[str, Any]) -> str:
+    steps = [
+        [workload, rule, microseconds(exact), microseconds(rounded), f"**{exact / rounded:.2f}x**"]
+        for workload, rules in result["steps"].items()
+        for rule, (exact, rounded) in rules.items()
+    ]
+    scores = [
+        [f"`{preset}`", *(accuracy.cell(row["runs"][name]) for name in PRECISIONS)]
+        for preset, row in result["accuracy"].items()
+    ]
+    return "\n\n".join(
+        [
+            "# bf16 against float32",
+            f"{jobs.hardware()}, {'with' if result['instructions'] else 'without'} bf16 instructions. "
+            "Both precisions are this trainer's; no other library is timed in bf16.",
+            "## µs a step",
+            f"The benchmark's workloads and drawn shapes that have {LARGE:,} parameters or more.",
+            table(["Network, batch, optimizer", "Rule", *PRECISIONS, "Gain"], steps, 2),
+            "## DFA's test accuracy",
+            "Percent, with the range of three seeds and the seconds of training. Both use the same recipe.",
+            table(["Preset", *PRECISIONS], scores, 3),
+        ]
+    )
