@@ -7,6 +7,8 @@
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
 #define INLINE static inline __attribute__((always_inline))
+// Compile time grows faster than a function's size, and inlined code competes for registers. PoCL needs the `used`.
+#define APART static __attribute__((noinline, used))
 #define UNROLL _Pragma("unroll")
 #define SCALAR _Pragma("clang loop vectorize(disable)")  // a vector gather is slower than its loads
 

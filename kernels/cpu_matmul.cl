@@ -182,21 +182,33 @@ INLINE void describe(Product *p, const Memory *memory, global const Op *op, int 
     for (int i = 0; i < FACTORS; i++) p->factors[i] = p->side[i];
 }
 
-#define PANEL_OF(vectors, paired) \
-  (p.finish == OPTIMIZE ? panel(&p, op->rows, vectors, true, paired) : panel(&p, op->rows, vectors, false, paired))
-#define PANEL_CASE(vectors) \
-  case vectors: BF16 && op->paired ? PANEL_OF(vectors, true) : PANEL_OF(vectors, false); break;
+// A function for each width of panel, kind of matmul and precision.
+#if PANEL == 4
+#define WIDTHS(X, kind, paired) X(1, kind, paired) X(2, kind, paired) X(3, kind, paired) X(4, kind, paired)
+#else
+#define WIDTHS(X, kind, paired) X(1, kind, paired) X(2, kind, paired)
+#endif
+#if BF16
+#define PANELS(X) WIDTHS(X, 0, 0) WIDTHS(X, 1, 0) WIDTHS(X, 0, 1) WIDTHS(X, 1, 1)
+#else
+#define PANELS(X) WIDTHS(X, 0, 0) WIDTHS(X, 1, 0)
+#endif
+#define PANEL_FUNCTION(vectors, gradient, paired) \
+  APART void panel_##vectors##gradient##paired(const Memory *memory, global const Op *op, int step) { \
+    Product p; \
+    describe(&p, memory, op, step); \
+    panel(&p, op->rows, vectors, gradient, paired); \
+  }
+PANELS(PANEL_FUNCTION)
+
+#define PANEL_KEY(vectors, gradient, paired) (4 * (vectors) + 2 * (gradient) + (paired))
+#define PANEL_CASE(vectors, gradient, paired) \
+  case PANEL_KEY(vectors, gradient, paired): panel_##vectors##gradient##paired(memory, op, step); break;
 
 static void matmul(const Memory *memory, global const Op *op, int step) {
   Product p;
-  describe(&p, memory, op, step);
-  switch ((op->columns + WIDTH - 1) / WIDTH) {
-    PANEL_CASE(1)
-    PANEL_CASE(2)
-#if PANEL == 4
-    PANEL_CASE(3)
-    PANEL_CASE(4)
-#endif
-    default: lone_row(&p, op->columns);
+  switch (PANEL_KEY((op->columns + WIDTH - 1) / WIDTH, op->finish == OPTIMIZE, op->paired)) {
+    PANELS(PANEL_CASE)
+    default: describe(&p, memory, op, step), lone_row(&p, op->columns);
   }
 }

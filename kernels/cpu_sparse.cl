@@ -104,10 +104,24 @@ INLINE void sparse_band(const Product *p, const int joint, const int vectors, bo
   }
 }
 
+// Each size costs compile time, so odd ones round up. Seven is the most whose loads hide in an FMA's latency.
+#if PANEL == 4
+#define BAND_SIZE(vectors) (vectors == 7 ? 7 : vectors + vectors % 2)
+#define BANDS(X) X(1, 4) X(1, 6) X(1, 7) X(1, 8) X(2, 4) X(2, 6) X(2, 7) X(2, 8)
+#else
+#define BAND_SIZE(vectors) (vectors + vectors % 2)
+#define BANDS(X) X(1, 4) X(1, 6) X(1, 8) X(1, 10) X(1, 12) X(1, 14)
+#endif
+#define BAND_FUNCTION(joint, size) \
+  APART void band_##joint##_##size(const Product *p, bool spare, long step, int row, int rows, Sums *kept, \
+                                   Sums shift) { \
+    sparse_band(p, joint, size, spare, step, row, rows, kept, shift); \
+  }
+BANDS(BAND_FUNCTION)
+
 // `op` heads `op->columns` matmuls that share their `a`, a panel each. Returns how many records it has done.
 // With a `depth`, they are a gradient, and the next head's matmuls multiply its last term's column by the new weights.
-// `used` keeps PoCL from inlining it into the kernel, whose constants would take half of its registers.
-static __attribute__((used)) int sparse_matmuls(const Memory *memory, global const Op *op, int step, char *joint) {
+APART int sparse_matmuls(const Memory *memory, global const Op *op, int step, char *joint) {
   const int panels = op->columns, height = op[1].rows;
   const int vectors = (panels - 1) * PANEL + (op[panels].columns + WIDTH - 1) / WIDTH;
   Product p[MOST_PANELS];
@@ -126,18 +140,9 @@ static __attribute__((used)) int sparse_matmuls(const Memory *memory, global con
   Sums *kept = (Sums *)room;
   for (int row = 0; row < height; row += BAND) {
     const int rows = min(BAND, height - row);
-#define BAND_OF(joint, size) sparse_band(p, joint, size, vectors < size, a_step, row, rows, kept, shift)
-#define BAND_CASE(size) \
-  case size: \
-    if (size <= MOST_PANELS * PANEL) MOST_JOINT > 1 && *joint > 1 ? BAND_OF(2, size) : BAND_OF(1, size); \
-    break;
-    // Each size costs compile time, so odd ones round up. Seven is the most whose loads hide in an FMA's latency.
-    switch (PANEL == 4 && vectors == 7 ? 7 : vectors + vectors % 2) {
-      BAND_CASE(4) BAND_CASE(6) BAND_CASE(8) BAND_CASE(10) BAND_CASE(12) BAND_CASE(14)
-#if PANEL == 4
-      BAND_CASE(7)
-#endif
-    }
+#define BAND_CASE(joint, size) \
+  case 2 * size + joint - 1: band_##joint##_##size(p, vectors < size, a_step, row, rows, kept, shift); break;
+    switch (2 * BAND_SIZE(vectors) + *joint - 1) { BANDS(BAND_CASE) }
     for (int i = 0; i < panels && p->finish != OPTIMIZE; i++)
       finish_tile(p + i, row, rows, min(PANEL, vectors - i * PANEL), room + i * PANEL, MOST_PANELS * PANEL);
   }
