@@ -7,8 +7,6 @@
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
 #define INLINE static inline __attribute__((always_inline))
-// Compile time grows faster than a function's size, and inlined code competes for registers. PoCL needs the `used`.
-#define APART static __attribute__((noinline, used))
 #define UNROLL _Pragma("unroll")
 #define SCALAR _Pragma("clang loop vectorize(disable)")  // a vector gather is slower than its loads
 
@@ -39,6 +37,13 @@ typedef vec __attribute__((aligned(4))) loose_vec;
 #else
 #define load(address) VECTOR(vload)(0, address)
 #define store(address, value) VECTOR(vstore)(value, 0, address)
+#endif
+
+// Compile time grows faster than a function's size, and inlined code competes for registers. PoCL needs the `used`.
+#if NATIVE
+#define APART static __attribute__((noinline, used))
+#else
+#define APART static
 #endif
 
 // NATIVE means that the compiler targets the host's processor, so its built-in functions apply.

@@ -27,7 +27,7 @@ def trained(device, network, rule):
         Job(
             Schedule(network, place(network, 1), batch, rule, 2),
             rows,
-            Learning([0.01] * len(network.layers), dropout=0.2),
+            Learning([0.01] * len(network.layers), dropout=0.2, rounded=[1] * device.rounds),
         )
     ]
     jobs.append(Job.forward(network, jobs[0].schedule.placement, rows, scored=False))
@@ -49,13 +49,16 @@ print(found.name)
 dense = Network.dense(35, [18], 3, ["tanh"])
 if sys.argv[1] == "sparse":
     cases = [(CpuDevice(found, formulas, "float32", 1), Network.dense(70, [35], 3, ["tanh"]), "dfa")]
+elif sys.argv[1] == "bf16":
+    cases = [(CpuDevice(found, formulas, "bf16", 1), Network.dense(5, [19, 7], 3, ["tanh"]), "backprop")]
 elif sys.argv[1] == "cpu":
     cases = [(CpuDevice(found, formulas, "float32", 1), dense, rule) for rule in ("dfa", "backprop")]
     cases.append((cases[0][0], build_network((4, 5, 4), ["conv2x3", "pool2"], 3, ["tanh"]), "dfa"))
 else:
     cases = [(GpuDevice(found, formulas, "float32", tile), dense, "backprop") for tile in (TILES[0], TILES[-1])]
     cases.append((GpuDevice(found, formulas, "float32", TILES[2]), dense, "dfa"))
-cases.append((cases[0][0], build_network((5, 7, 1), ["conv3x3", "pool2", "conv2x3s2", 4], 3, ["tanh"]), "backprop"))
+if sys.argv[1] != "bf16":
+    cases.append((cases[0][0], build_network((5, 7, 1), ["conv3x3", "pool2", "conv2x3s2", 4], 3, ["tanh"]), "backprop"))
 for device, network, rule in cases:
-    expected = trained(NumpyDevice(formulas, "float32", 1), network, rule)
+    expected = trained(NumpyDevice(formulas, "bf16" if device.rounds else "float32", 1), network, rule)
     np.testing.assert_allclose(trained(device, network, rule), expected, atol=1e-4)

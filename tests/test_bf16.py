@@ -63,6 +63,12 @@ def test_small_layers_and_convolutions_stay_exact():
     assert_identical(tensors(train_here(**flags)), tensors(train_here(**flags | {"precision": "float32"})))
 
 
+@pytest.mark.parametrize("extra", [{}, {"scale": "none", "lr": 1e-4}, {"device": "numpy"}])
+def test_a_first_layer_with_many_zeros_stays_exact(extra):
+    flags = save_samples(100, 200, 0.15) | BF16 | {"layers": [150], "batch_size": 40} | extra
+    assert_identical(tensors(train_here(**flags)), tensors(train_here(**flags | {"precision": "float32"})))
+
+
 def test_the_model_is_float32_and_scores_as_the_run_said():
     flags = save_samples(200, 140, 0.2) | BF16 | {"layers": [130, 130], "batch_size": 40, "test_data": "data.npz"}
     folder = train_here(**flags)
@@ -72,6 +78,8 @@ def test_the_model_is_float32_and_scores_as_the_run_said():
     assert -np.log(chances).mean() == pytest.approx(summary(folder)["test_loss"], rel=1e-5)
 
 
-def test_devices_without_bf16_say_so(blobs):
+def test_a_run_says_what_bf16_can_do(blobs):
     assert "needs a CPU" in refuse("dfa.train", "--precision", "bf16", "--device", "opencl:gpu")
-    assert "no bf16 instructions" in succeed("dfa.train", "--data", blobs, "--precision", "bf16", "--device", "numpy")
+    words = "dfa.train", "--data", blobs, "--precision", "bf16", "--device", "numpy", "--epochs", 1, "--batch-size", 32
+    assert "in no layer" in succeed(*words)
+    assert "in 1 of 3 layers. This device has no bf16 instructions" in succeed(*words, "--layers", "2x128")

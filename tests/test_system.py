@@ -26,7 +26,9 @@ from dfa.parallel.launcher import launch
 pytestmark = pytest.mark.system
 
 
-@pytest.mark.parametrize(("kernels", "vectors"), [("gpu", "16"), ("cpu", "16"), ("sparse", "32"), ("sparse", "64")])
+@pytest.mark.parametrize(
+    ("kernels", "vectors"), [("gpu", "16"), ("cpu", "16"), ("bf16", "16"), ("sparse", "32"), ("sparse", "64")]
+)
 def test_no_races_or_stray_accesses_under_oclgrind(kernels, vectors):
     env = {"DFA_VECTOR_BYTES": vectors}
     done = python(ROOT / "tests/small_kernels.py", kernels, launcher=["oclgrind", "--data-races"], env=env, timeout=600)

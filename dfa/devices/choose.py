@@ -69,6 +69,7 @@ def _open_opencl(
         except (DfaError, runtime.cl.Error) as error:
             problems.append(str(error))
     kind = settings.device.removeprefix("opencl:").upper() + " " if settings.device in kinds else ""
+    kind = "CPU " if settings.precision == "bf16" else kind
     raise DfaError(
         f"{problems[0] if problems else f'no OpenCL {kind}device was found'}. `python -m dfa.doctor` names the fix"
     )

@@ -6,7 +6,7 @@ from time import perf_counter
 import numpy as np
 
 from dfa.devices.base import Device, Program
-from dfa.engine.lowering import Learning
+from dfa.engine.lowering import Learning, rounded_layers
 from dfa.engine.sweep import Job
 from dfa.engine.worker import Worker
 from dfa.network import Layer, Network
@@ -70,7 +70,8 @@ def time_tasks(
     Tasks take turns, so each finds the caches as it does in training.
     """
     network, samples = schedule.network, schedule.batch * _MOST_REPEATS
-    job = Job(schedule, samples, Learning([0.0] * len(network.layers)))
+    rounded = rounded_layers(device, network, schedule.batch, filled)
+    job = Job(schedule, samples, Learning([0.0] * len(network.layers), rounded=rounded))
     worker, random = Worker(World(rank), device, [job], np.array([[1.0], [0.0]])), np.random.default_rng(0)
     (sweep,) = worker.sweeps
     # Zeros save time, so half the units are silent, here and in the layers that other ranks would send.

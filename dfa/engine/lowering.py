@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from dfa.devices.base import Device
 from dfa.devices.memory import View
 from dfa.devices.ops import (
     Activate,
@@ -22,7 +23,7 @@ from dfa.engine import convolution
 from dfa.engine.buffers import Buffers
 from dfa.engine.parameters import Parameters, Trained
 from dfa.formulas.rules import RULES
-from dfa.network import Pair, Slice
+from dfa.network import Network, Pair, Slice
 from dfa.parallel.schedule import Task
 
 TALLEST = 1024
@@ -40,6 +41,23 @@ class Learning:
     moved_image: Pair | None = None
     """The size of the samples as images, if they are shifted or mirrored."""
     feedback_rate: float = 1.0
+    rounded: Sequence[int] = ()
+    """The layers whose matmuls with their weights are in bf16."""
+
+
+def rounded_layers(device: Device, network: Network, batch: int, filled: float) -> list[int]:
+    """Whole layers decide, so that slicing changes no result. `filled` is below 1 if the inputs are mostly zero.
+
+    Convolutions stay exact, as do the layer that reads them and a first layer that gains more by skipping zeros.
+    """
+    return [
+        index
+        for index, layer in enumerate(network.layers)
+        if device.rounds
+        and min(layer.inputs, layer.width, 4 * batch) >= ROUNDED_FROM
+        and not network.reading(index)
+        and (index or filled == 1)
+    ]
 
 
 class Lowering:
@@ -80,7 +98,7 @@ class Lowering:
             bias = buffers.neuron_row("shifted bias", bias)
             if rows.start == 0:
                 yield Matmul(bias, buffers.late_offsets(), own.weight.values, own.bias.values)
-        yield Matmul(out, below, own.weight.values, bias, finish, self._scaling(below), rounded=self._rounded(piece))
+        yield Matmul(out, below, own.weight.values, bias, finish, self._scaling(below), rounded=self._rounds(piece))
         if finish and finish.slope and self._learning.dropout:
             first = sum(each.width for each in self._network.layers[: piece.layer]) + piece.start
             for block in finish.slope.blocks():
@@ -141,7 +159,7 @@ class Lowering:
             yield (unpooled := convolution.unpool(buffers, piece, rows))
             delta = unpooled.out
         # With late offsets, δa (h + o)ᵀ = δa hᵀ + (Σ δa) oᵀ.
-        step = replace(self._step(own.weight, piece, rows, below, delta), rounded=self._rounded(piece))
+        step = replace(self._step(own.weight, piece, rows, below, delta), rounded=self._rounds(piece))
         yield replace(step, last_term=(buffers.late_offsets(), total)) if total else step
 
     def _step(self, trained: Trained, piece: Slice, rows: range, inputs: View, delta: View) -> Matmul:
@@ -180,21 +198,10 @@ class Lowering:
                 in_place = self._served_in_place(target)
                 out = self._delta(target, rows) if in_place else buffers.passed_back(piece, target).cut(rows)
                 finish = Scale() if in_place else None
-                yield Matmul(out, delta, weight.cut(target.neurons).T, None, finish, rounded=self._rounded(piece))
+                yield Matmul(out, delta, weight.cut(target.neurons).T, None, finish, rounded=self._rounds(piece))
 
-    def _rounded(self, piece: Slice) -> bool:
-        """Whether training multiplies in bf16. It goes by the whole layer, so that slicing changes no result.
-
-        Convolutions stay exact, as do the layer that reads them and a first layer that gains more from its zeros.
-        """
-        layer = self._network.layers[piece.layer]
-        return (
-            self._buffers.device.rounds
-            and self._schedule.rule is not None
-            and min(layer.inputs, layer.width, 4 * self._schedule.batch) >= ROUNDED_FROM
-            and not self._network.reading(piece.layer)
-            and not (self._keeps_zeros and piece.layer == 0)
-        )
+    def _rounds(self, piece: Slice) -> bool:
+        return piece.layer in self._learning.rounded
 
     def _served_in_place(self, piece: Slice) -> bool:
         """Whether the slice is dense, and this rank has both it and the whole layer above."""

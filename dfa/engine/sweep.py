@@ -47,6 +47,7 @@ class Sweep:
         self, job: Job, rank: int, device: Device, arena: Arena, parameters: Mapping[Slice, Parameters]
     ) -> None:
         schedule = self.schedule = job.schedule
+        self.learning = job.learning
         self._rank, self._device = rank, device
         self.buffers = Buffers(schedule, rank, device, arena, ceil_div(job.samples, schedule.batch))
         self._late_offsets = job.late_offsets if device.skips_zeros else None

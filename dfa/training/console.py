@@ -59,8 +59,12 @@ class Console:
             world.gather_all(f"{worker.device.name}, {_count(worker.device.threads, 'thread')} a rank")
         ):
             self.say(f"device   {device}")
-        if worker.device.rounds and not all(world.gather_all(worker.device.has_bf16)):
-            self.say("note     this device has no bf16 instructions, so float32 would be faster")
+        if rounded := run.training.learning.rounded:
+            slow = not all(world.gather_all(worker.device.has_bf16))
+            warning = ". This device has no bf16 instructions, so float32 would be faster" * slow
+            self.say(f"bf16     in {len(rounded)} of {_count(len(network.layers), 'layer')}{warning}")
+        elif worker.device.rounds:
+            self.say("bf16     in no layer: none would gain from it")
         for rank in range(world.size):
             self.say(f"rank {rank:<3} {worker.placement.describe(rank)}")
         if world.size > 1:

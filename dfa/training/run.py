@@ -13,7 +13,7 @@ from dfa.data.preparation import load
 from dfa.devices.base import Device
 from dfa.devices.choose import open_device
 from dfa.engine.costs import measure_costs
-from dfa.engine.lowering import Learning
+from dfa.engine.lowering import Learning, rounded_layers
 from dfa.engine.parameters import state_names
 from dfa.engine.sweep import Job, Sweep
 from dfa.engine.worker import Worker
@@ -108,12 +108,11 @@ class Run:
         if alone and (parts := outline.device.relay_parts(network, outline.batch, outline.zeros.filled)):
             schedule = replace(schedule, micro_batches=parts, relayed=True)  # the weights come out the same
         moved = (shape[0], shape[1]) if settings.flip or settings.crop else None
+        rates = layer_rates(settings, network)
+        rounded = rounded_layers(outline.device, network, outline.batch, outline.zeros.filled)
+        learning = Learning(rates, settings.l2, settings.dropout, moved, settings.feedback_rate, rounded)
         jobs = [
-            Job(
-                schedule,
-                data.training_rows,
-                Learning(layer_rates(settings, network), settings.l2, settings.dropout, moved, settings.feedback_rate),
-            ),
+            Job(schedule, data.training_rows, learning),
             Job.forward(network, placement, max(1, data.validation_rows, data.test.rows), scored=True),
         ]
         for rule in [settings.rule, "backprop"] * settings.diagnostics:
