@@ -9,6 +9,7 @@ from dfa.devices.base import Device, Program
 from dfa.engine.lowering import Learning, rounded_layers
 from dfa.engine.sweep import Job
 from dfa.engine.worker import Worker
+from dfa.initial import Draws
 from dfa.network import Layer, Network
 from dfa.parallel.paper_model import Cost, Costs
 from dfa.parallel.placement import estimated_costs, place
@@ -74,8 +75,8 @@ def time_tasks(
     job = Job(schedule, samples, Learning([0.0] * len(network.layers), rounded=rounded))
     worker, random = Worker(World(rank), device, [job], np.array([[1.0], [0.0]])), np.random.default_rng(0)
     (sweep,) = worker.sweeps
-    # Zeros save time, so half the units are silent, here and in the layers that other ranks would send.
-    worker.draw("bias", lambda _, piece: random.normal(size=piece.width))
+    # Zeros save time, so about half the units are silent, here and in the layers that other ranks would send.
+    worker.draw("weight", Draws(network))
     for piece in worker.parameters:
         if piece.layer and not network.layers[piece.layer].window:
             below = sweep.buffers.output(piece.layer - 1)
