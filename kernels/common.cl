@@ -25,6 +25,8 @@
 
 typedef REAL real;
 typedef VECTOR(REAL) vec;
+typedef VECTOR(uint) bits;
+#define as_bits JOIN(as_, VECTOR(uint))
 
 #if WIDTH == 1
 #define load(address) (*(address))
@@ -39,15 +41,10 @@ typedef vec __attribute__((aligned(4))) loose_vec;
 #define store(address, value) VECTOR(vstore)(value, 0, address)
 #endif
 
-// Compile time grows faster than a function's size, and inlined code competes for registers. PoCL needs the `used`.
-#if NATIVE
-#define APART static __attribute__((noinline, used))
-#else
-#define APART static
-#endif
-
 // NATIVE means that the compiler targets the host's processor, so its built-in functions apply.
 #if NATIVE
+// Compile time grows faster than a function's size, and inlined code competes for registers. PoCL needs the `used`.
+#define APART static __attribute__((noinline, used))
 #define prefetch_line(address) __builtin_prefetch((const void *)(size_t)(address))
 #if AMD  // where a prefetch to L2 often fetches nothing
 #define prefetch_far prefetch_line
@@ -55,6 +52,7 @@ typedef vec __attribute__((aligned(4))) loose_vec;
 #define prefetch_far(address) __builtin_prefetch((const void *)(size_t)(address), 0, 2)  // to L2 only
 #endif
 #else
+#define APART static
 #define prefetch_line(address)
 #define prefetch_far(address)
 #endif

@@ -4,8 +4,6 @@
 // The instruction adds the high product and then the low one, rounding each time. So sums keep the order of k,
 // and the result does not depend on which terms share a word, or on having the instruction.
 
-typedef VECTOR(uint) words;
-#define as_words JOIN(as_, VECTOR(uint))
 #define as_vec JOIN(as_, VECTOR(float))
 #define HIGH 0xffff0000u
 
@@ -17,18 +15,18 @@ typedef VECTOR(ushort) __attribute__((aligned(2))) halves;
 #endif
 
 INLINE vec add_pairs(vec a, vec b, vec sum) {
-#if NATIVE && HAS_BF16
+#if HAS_BF16
   __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 #else
-  sum = multiply_add(as_vec(as_words(a) & HIGH), as_vec(as_words(b) & HIGH), sum);
-  return multiply_add(as_vec(as_words(a) << 16), as_vec(as_words(b) << 16), sum);
+  sum = multiply_add(as_vec(as_bits(a) & HIGH), as_vec(as_bits(b) & HIGH), sum);
+  return multiply_add(as_vec(as_bits(a) << 16), as_vec(as_bits(b) << 16), sum);
 #endif
 }
 
 // The high halves are the nearest bf16 numbers, with ties to even.
-INLINE words rounded(global const real *source) {
-  const words exact = as_words(load(source));
+INLINE bits rounded(global const real *source) {
+  const bits exact = as_bits(load(source));
   return exact + 0x7fff + (exact >> 16 & 1);
 }
 
@@ -39,7 +37,7 @@ static void pair_down(const Memory *memory, global const Op *op, int step) {
   const long rows = op->rows, columns = op->columns, stride = op->a.stride, out_stride = op->out.stride;
   for (long row = 0; row < rows; row += 2, source += 2 * stride, out += out_stride)
     for (long c = 0; c < columns; c += WIDTH) {
-      const words low = row + 1 < rows ? rounded(source + stride + c) >> 16 : (words)0;
+      const bits low = row + 1 < rows ? rounded(source + stride + c) >> 16 : (bits)0;
       store(out + c, as_vec((rounded(source + c) & HIGH) | low));
     }
 }
@@ -54,8 +52,8 @@ static void pair_along(const Memory *memory, global const Op *op, int step) {
   for (long row = 0; row < rows; row++, source += stride, out += out_stride) {
     if (first % 2) out[first ^ 1] = rounded(source).s0 >> 16;
     for (long c = first % 2; c < columns; c += WIDTH) {
-      const words terms = rounded(source + c) >> 16;
-      words swapped;
+      const bits terms = rounded(source + c) >> 16;
+      bits swapped;
       swapped.even = terms.odd, swapped.odd = terms.even;
       store_halves(out + first + c, swapped);
     }

@@ -5,15 +5,12 @@
 #define ROW_CYCLES (12 * PANEL)  // what a row of a stretch costs besides its terms
 #define UNDECIDED -1             // in place of a result of `best_joint`
 
-typedef VECTOR(uint) bits;
 typedef union {
   bits all;
   uint lane[WIDTH];
 } BitLanes;
 
-INLINE bits non_zero(global const real *a) {
-  return JOIN(as_, VECTOR(uint))(JOIN(convert_, VECTOR(int))(load(a) != 0));
-}
+INLINE bits non_zero(global const real *a) { return as_bits(JOIN(convert_, VECTOR(int))(load(a) != 0)); }
 
 // A bit for each of `terms` neighbouring numbers.
 INLINE ulong mask_along(global const real *a, int terms) {

@@ -1,7 +1,6 @@
 """Compares --precision bf16 with float32: the time of a step on large layers, and test accuracy."""
 
 from collections.abc import Mapping
-from functools import cache, partial
 from typing import Any
 
 from dfa import machine
@@ -11,20 +10,19 @@ from dfa.bench.contestants.base import Task
 from dfa.bench.contestants.process import Entry
 from dfa.bench.markdown import microseconds, table
 from dfa.bench.race import OURS, ROUNDS, Race
-from dfa.bench.workloads import STANDARD, drawn, random_data, real_data
+from dfa.bench.workloads import RULES, STANDARD, drawn, samples_for
 
 PRECISIONS = ("float32", "bf16")
-RULES = ("dfa", "backprop")
 PRESETS = ("mnist-2x800", "mnist-7x240", "cifar10-1500-1000")
 LARGE = 500_000
 """Parameters of the workloads that are timed."""
 
 
 def measure(sources: Mapping[str, str]) -> dict[str, Any]:
-    race, real, steps = Race("opencl:cpu"), cache(partial(real_data, sources)), {}
+    race, steps = Race("opencl:cpu"), {}
     for workload in [each for each in (*STANDARD, *drawn()) if each.network.parameters >= LARGE]:
         print("timing", workload, flush=True)
-        data = random_data(workload) if workload.data == "random" else real(workload.data)
+        data = samples_for(workload, sources)
         tasks = [Task(workload, rule, *data, ROUNDS + 2, workload.rate) for rule in RULES]
         steps[str(workload)] = {task.rule: _step_times(race, task) for task in tasks}
     race.processes.close()

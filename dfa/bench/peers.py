@@ -4,7 +4,6 @@ import importlib.metadata
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,11 @@ from dfa.bench.commands import time_commands
 from dfa.bench.contestants import process
 from dfa.bench.contestants.base import Task
 from dfa.bench.race import OURS, Race, entries
-from dfa.bench.workloads import CONVOLUTIONAL, STANDARD, Workload, drawn, random_data, real_data
+from dfa.bench.workloads import CONVOLUTIONAL, RULES, STANDARD, Workload, drawn, real_data, samples_for
 from dfa.devices.base import Array
 from dfa.errors import DfaError
 
 PARTS = ("standard", "drawn", "convolution", "sweeps", "commands", "pipeline")
-RULES = ("dfa", "backprop")
 _LIBRARIES = ("jax", "torch", "scikit-learn")
 
 
@@ -33,18 +31,15 @@ def run(path: Path, saved: dict[str, Any], parts: Sequence[str], request: Mappin
         ) from None
     race = Race(request["device"])
 
-    real = cache(partial(real_data, request))
-
     def steps(workload: Workload, rules: Sequence[str]) -> dict[str, Any]:
         print("timing", workload, flush=True)
-        data = random_data(workload) if workload.data == "random" else real(workload.data)
-        return race.steps(workload, *data, rules, predicts=workload in STANDARD)
+        return race.steps(workload, *samples_for(workload, request), rules, predicts=workload in STANDARD)
 
     measure: dict[str, Callable[[], Any]] = {
         "standard": lambda: [steps(workload, RULES) for workload in STANDARD],
         "drawn": lambda: [steps(workload, ["dfa"]) for workload in drawn()],
         "convolution": lambda: [steps(CONVOLUTIONAL, RULES)],
-        "sweeps": lambda: _sweeps(race, *real("mnist")),
+        "sweeps": lambda: _sweeps(race, *real_data(request["mnist"])),
         "commands": lambda: time_commands(request["mnist"], request["device"]),
         "pipeline": lambda: _pipeline(request["mnist"]),
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from dfa.data.targets import class_labels
 from dfa.devices.base import Array
 from dfa.layers import build_network
 from dfa.network import Network
+
+RULES = ("dfa", "backprop")
 
 
 @dataclass(frozen=True)
@@ -92,14 +95,20 @@ def drawn(count: int = 12, seed: int = 0) -> list[Workload]:
     ]
 
 
-def real_data(sources: Mapping[str, str], name: str) -> tuple[Array, Array]:
-    """A data set's training images and labels, shuffled. `sources` may say where it is."""
-    train = read_arrays(sources.get(name, name))[0]
+def samples_for(workload: Workload, sources: Mapping[str, str]) -> tuple[Array, Array]:
+    """Images and labels. `sources` may say where a data set is."""
+    return _random(workload) if workload.data == "random" else real_data(sources.get(workload.data, workload.data))
+
+
+@cache
+def real_data(source: str) -> tuple[Array, Array]:
+    """A data set's training images and labels, shuffled."""
+    train = read_arrays(source)[0]
     order = np.random.default_rng(0).permutation(len(train))
     labels = np.unique(class_labels(train), return_inverse=True)[1]
     return train.inputs.reshape(len(train), -1)[order], labels[order]
 
 
-def random_data(workload: Workload) -> tuple[Array, Array]:
+def _random(workload: Workload) -> tuple[Array, Array]:
     random, rows = np.random.default_rng(0), min(4000 * workload.batch, 50_000_000 // workload.sizes[0], 100_000)
     return random.integers(0, 256, (rows, workload.sizes[0]), np.uint8), random.integers(0, workload.sizes[-1], rows)

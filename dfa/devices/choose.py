@@ -54,13 +54,14 @@ def _open_opencl(
     from dfa.devices.opencl.gpu import GpuDevice
 
     found = runtime.find_devices()
-    gpus = [device for device in found if runtime.is_gpu(device) and settings.precision != "bf16"]
+    gpus = [device for device in found if runtime.is_gpu(device)]
     gpus = gpus[turn % len(gpus) :] + gpus[: turn % len(gpus)] if gpus else []
     cpus = [device for device in found if not runtime.is_gpu(device)]
     cpus.sort(key=lambda device: (not runtime.is_pocl(device), runtime.is_inline(device) != (threads == 1)))
     kinds = {"opencl:cpu": cpus, "opencl:gpu": gpus}
+    wanted = "opencl:cpu" if settings.precision == "bf16" else settings.device
     problems = []
-    for device in kinds.get(settings.device, gpus + cpus if prefer_gpu else cpus + gpus):
+    for device in kinds.get(wanted, gpus + cpus if prefer_gpu else cpus + gpus):
         try:
             if runtime.is_gpu(device) if settings.kernels == "auto" else settings.kernels == "gpu":
                 return GpuDevice(device, formulas, settings.precision)
@@ -68,8 +69,7 @@ def _open_opencl(
                 return CpuDevice(device, formulas, settings.precision, threads)
         except (DfaError, runtime.cl.Error) as error:
             problems.append(str(error))
-    kind = settings.device.removeprefix("opencl:").upper() + " " if settings.device in kinds else ""
-    kind = "CPU " if settings.precision == "bf16" else kind
+    kind = wanted.removeprefix("opencl:").upper() + " " if wanted in kinds else ""
     raise DfaError(
         f"{problems[0] if problems else f'no OpenCL {kind}device was found'}. `python -m dfa.doctor` names the fix"
     )

@@ -75,9 +75,8 @@ class Planner:
         if isinstance(op, Matmul):
             op = replace(op, a=Arena.copy_of(op.a, lane))
             panels = [block.columns for block in op.panelled.blocks()]
-            if (
-                op.a.shape[0] > 1 or op.a.transposed or op.rounded or not op.start
-            ):  # a lone sample takes any width at once
+            # A lone sample takes any width at once.
+            if op.a.shape[0] > 1 or op.a.transposed or op.rounded or not op.start:
                 panels = [tile for columns in panels for tile in self._shape.tiles(columns)]
             yield from (self._gradient if op.a.transposed else self._forward if op.start else self._feedback)(
                 op, lane, panels
