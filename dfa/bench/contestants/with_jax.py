@@ -15,11 +15,18 @@ import numpy as np
 from dfa.bench.contestants.base import Contestant, Task
 from dfa.devices.base import Array
 
+_GRAPHS = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,WHILE,CONDITIONAL"}
+
 
 class Jax(Contestant):
     def __init__(self, task: Task, variant: str) -> None:
-        """Variants store the weights as `in-out` or `out-in`."""
-        self._task, self._flipped = task, variant == "out-in"
+        """Variants store the weights as `in-out` or `out-in`.
+
+        On a GPU, `unrolled` puts several steps in a turn of the loop, and `graph` puts the loop in a CUDA graph.
+        """
+        words = variant.split()
+        self._task, self._flipped = task, "out-in" in words
+        jax.config.update("jax_default_matmul_precision", "highest")  # or a GPU would round to TF32
         laid_out = [w.transpose(2, 3, 1, 0) if w.ndim > 2 else w if self._flipped else w.T for w in task.weights()]
         params = [
             (jnp.array(w), jnp.zeros(layer.width))
@@ -29,7 +36,11 @@ class Jax(Contestant):
         self._state = params, moments, jnp.zeros(())
         self._feedback = [jnp.array(matrix.T) for matrix in task.feedback()]
         self._inputs = task.scaled(task.images)
-        self._scan = jax.jit(lambda state, b, xs: jax.lax.scan(partial(self._step, b), state, xs), donate_argnums=0)
+        self._scan = jax.jit(
+            lambda state, b, xs: jax.lax.scan(partial(self._step, b), state, xs, unroll=4 if "unrolled" in words else 1),
+            donate_argnums=0,
+            compiler_options=_GRAPHS if "graph" in words else None,
+        )
         self._once = jax.jit(self._step, donate_argnums=1)
 
     def _layer(self, layer: Any, x: Any, last: bool) -> Any:
@@ -86,7 +97,8 @@ class Jax(Contestant):
                 self._state, _ = self._once(self._feedback, self._state, batch)
             jax.block_until_ready(self._state)
 
-        steps = jax.block_until_ready(list(zip(*batches, strict=True))) if task.workload.convolutions else []
+        stepwise = task.workload.convolutions and jax.default_backend() == "cpu"
+        steps = jax.block_until_ready(list(zip(*batches, strict=True))) if stepwise else []
         return run_stepwise if steps else run
 
     def predictor(self, images: Array) -> Callable[[], Array]:

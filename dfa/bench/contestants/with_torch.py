@@ -37,20 +37,29 @@ class Torch(Contestant):
         self._counts = [p.new_zeros(()) for p in self._params]
         self._step: Callable[..., None] = self._fused_step
         if mode == "compile":
-            compiler = torch.compile(fullgraph=True, dynamic=False, options={"cpp.dynamic_threads": True})
-            torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1000
-            self._step = compiler(self._plain_step)
+            self._step = self._compiled(options={"cpp.dynamic_threads": True})
+
+    def _compiled(self, **settings: object) -> Callable[..., None]:
+        step: Callable[..., None] = torch.compile(self._plain_step, fullgraph=True, dynamic=False, **settings)
+        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1000
+        return step
 
     def _forward(self, x: Tensor) -> list[Tensor]:
         outputs = [x]
         for w, b in zip(self._weights[self._dense :], self._biases[self._dense :], strict=True):
-            a = F.linear(outputs[-1], w, b)
-            outputs.append(a if w is self._weights[-1] else a.relu_())
+            if w is self._weights[-1]:
+                outputs.append(F.linear(outputs[-1], w, b))
+            elif x.is_cuda and not torch.compiler.is_compiling():  # cuBLAS applies the ReLU itself
+                outputs.append(torch._addmm_activation(b, outputs[-1], w.T))
+            else:
+                outputs.append(F.linear(outputs[-1], w, b).relu_())
         return outputs
 
-    def _deltas(self, x: Tensor, y: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    def _deltas(self, x: Tensor, y: Tensor, factor: Tensor | None = None) -> tuple[list[Tensor], list[Tensor]]:
+        """A `factor` takes the place of one over the batch size."""
         *hs, logits = self._forward(x)
-        deltas = [logits.softmax(1).sub_(y).div_(len(x))]
+        error = logits.softmax(1).sub_(y)
+        deltas = [error.div_(len(x)) if factor is None else error.mul_(factor)]
         for index in reversed(range(1, len(hs))):
             signal = (
                 F.linear(deltas[-1], self._feedback[self._dense + index - 1])
@@ -93,16 +102,19 @@ class Torch(Contestant):
     def _fused_step(self, x: Tensor, y: Tensor, rate: Tensor) -> None:
         lr = rate.item()
         if self._adam:
-            torch._foreach_add_(self._counts, 1)
-            torch._fused_adam_(
-                self._params, self._gradients(x, y), *self._moments, [], self._counts,
-                lr=lr, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False,
-            )  # fmt: skip
+            self._fused_adam(self._gradients(x, y), lr)
             return
         hs, deltas = self._deltas(x, y)
         for w, b, delta, h in zip(self._weights, self._biases, deltas, hs, strict=True):
             w.addmm_(delta.T, h, alpha=-lr)  # the step is fused into the gradient's matmul
             b.sub_(delta.sum(0), alpha=lr)
+
+    def _fused_adam(self, gradients: list[Tensor], lr: Tensor | float) -> None:
+        torch._foreach_add_(self._counts, 1)
+        torch._fused_adam_(
+            self._params, gradients, *self._moments, [], self._counts,
+            lr=lr, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False,
+        )  # fmt: skip
 
     def _plain_step(self, x: Tensor, y: Tensor, rate: Tensor) -> None:
         steps = self._gradients(x, y)
@@ -117,11 +129,14 @@ class Torch(Contestant):
         for param, step in zip(self._params, steps, strict=True):
             param.sub_(rate * step)
 
-    def epoch(self, epoch: int) -> Callable[[], object]:
+    def _shuffled(self, epoch: int) -> tuple[Tensor, Tensor]:
+        """Each step's inputs and targets."""
         task = self._task
         order = self._on(task.order(epoch)).view(task.steps, -1)
-        targets = F.one_hot(self._labels[order], task.workload.sizes[-1]).float()
-        batches = list(zip(self._inputs[order], targets, torch.from_numpy(task.rates(epoch)), strict=True))
+        return self._inputs[order], F.one_hot(self._labels[order], task.workload.sizes[-1]).float()
+
+    def epoch(self, epoch: int) -> Callable[[], object]:
+        batches = list(zip(*self._shuffled(epoch), torch.from_numpy(self._task.rates(epoch)), strict=True))
 
         def run() -> None:
             torch.set_num_threads(self._threads)
