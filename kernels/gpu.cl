@@ -1,39 +1,45 @@
-// The GPU's kernels for everything but the matmul.
+// What the routines of a GPU program share. The host writes the program for one list of operations
+// (see gpu_source.py): a routine for each distinct shape, then a kernel that calls them stage by stage.
+//
+// A routine does one job, such as a tile of a matmul, with one work-group of GROUP items.
 
-// A work-item for each entry of a matrix.
-kernel void entries(MEMORY_PARAMETERS, Launch launch) {
-  OPEN_LAUNCH;
-  const long row = get_global_id(0) / op->columns, column = get_global_id(0) % op->columns;
-  if (row >= op->rows) return;
-  if (op->kind == DROPOUT) {
-    drop(&memory, op, step, row, column);
-  } else if (op->kind == PERMUTE) {
-    permute(&memory, op, step, row, column);
-  } else if (op->kind == COMBINE) {
-    global real *out = row_of(&memory, op->out, step, row) + column;
-    *out = COMBINED(op->finish, *out, row_of(&memory, op->a, step, row)[column]);
-  } else {
-    global const real *scale = locate(&memory, op->side, step), *offset = scale + op->side.stride;
-    const long sample = sample_at(&memory, (long)step * memory.batch + op->first_row + row);
-    row_of(&memory, op->out, step, row)[column] =
-        fma(input_at(&memory, sample * op->columns + column), scale[column], offset[column]);
-  }
+#if WIDE
+typedef long offset;
+#else
+typedef int offset;
+#endif
+typedef JOIN(REAL, 4) real4;
+
+#if ON_GPU
+#define REPEAT(i, count) UNROLL for (int i = 0; i < (count); i++)
+#else  // a CPU runs these kernels only to test them, and would spend most of its time compiling
+#define REPEAT(i, count) _Pragma("nounroll") for (int i = 0; i < (count); i++)
+#endif
+#define SHARED static __attribute__((noinline, used))  // a routine with several callers
+#define CEILING(count, size) (((count) + (size) - 1) / (size))
+#define LESSER(a, b) ((a) < (b) ? (a) : (b))
+#define sync_group() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+
+// A routine asks afresh which item it is. Otherwise the compiler would work out every routine's addresses ahead of
+// the loop over the steps, and run out of registers to keep them in.
+INLINE uint this_item() {
+  uint item = get_local_id(0);
+#if NVIDIA
+  __asm__ volatile("mov.u32 %0, %%tid.x;" : "=r"(item));
+#endif
+  return item % GROUP;
 }
 
-// A work-item for each place of each image, and in pooling for each channel too.
-kernel void images(MEMORY_PARAMETERS, Launch launch) {
-  OPEN_LAUNCH;
-  const int columns = op->kind == GATHER_IMAGES ? 1 : op->columns;
-  const int across = op->picture.cells_across, down = op->picture.cells_down;
-  const long place = get_global_id(0) / columns, image = place / across / down;
-  if (image < op->rows)
-    visit(op->kind, &memory, op, step, image, place / across % down, place % across, get_global_id(0) % columns);
-}
+// The offsets say where an operation's matrices begin, so layers of one shape share a routine.
+#define ROUTINE_PARAMETERS                                                                                  \
+  const Memory memory, global real *scratch, local real4 *room, int step, uint job, offset out_at, offset a_at, \
+      offset b_at, offset start_at, offset side_at
 
-// A work-item for each sample.
-kernel void score(MEMORY_PARAMETERS, Launch launch) {
-  OPEN_LAUNCH;
-  const int row = get_global_id(0);
-  if (row < op->rows)
-    score_samples(&memory, op, step, row, row_of(&memory, op->a, step, row), row_of(&memory, op->out, step, row));
-}
+// Calls a routine if its step is one of this launch's. With `ahead`, it does the next tick's work early.
+#define CALL(routine, lag, ahead, job, ...)                                           \
+  if (tick + ahead >= launch.first_tick && tick + ahead < launch.end_tick &&          \
+      tick + ahead - lag >= launch.first_step && tick + ahead - lag < launch.end_step) \
+  routine(memory, scratch, room, tick + ahead - lag, job, __VA_ARGS__)
+
+#define IN_LAUNCH(stage) (launch.first_op <= stage && stage < launch.end_op)
+#define FOR_JOBS(count) for (uint job = team.member; job < count; job += team.size)

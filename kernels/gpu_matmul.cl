@@ -1,115 +1,136 @@
-// The GPU's matmul. A work-group makes a TILE_ROWS x TILE_COLUMNS tile of the output, taking TILE_DEPTH
-// terms at a time through local memory. Each work-item keeps ITEM_ROWS x ITEM_COLUMNS sums in registers.
+// One tile of a matmul. The host repeats this file for each routine, and defines the fields of its Tile
+// (see gpu_tiles.py) and its matrices first.
 //
-// An item's rows and columns come in runs of four, spread across the tile, so that local memory is read
-// in vectors and without bank conflicts.
+// DOWN x ACROSS items cover the tile, each with ITEM_ROWS x ITEM_COLUMNS sums in registers. SLICES such sets of
+// items take turns at the terms, and their sums are added at the end, in order. With several PARTS, a job has only
+// a part of the terms, and leaves its sums in `scratch` for a later routine to add up.
 
-typedef JOIN(REAL, 4) real4;
+#define PLACES (DOWN * ACROSS)
+#define TILE_ROWS (DOWN * ITEM_ROWS)
+#define TILE_COLUMNS (ACROSS * ITEM_COLUMNS)
+#define A_SQUARES CEILING(ITEM_ROWS, 4)
+#define B_SQUARES (ITEM_COLUMNS / 4)
+#define RUNS (ITEM_ROWS * B_SQUARES)
+// An item's squares are spread over the tile, so that neighbouring items touch neighbouring memory.
+#define A_SQUARE(i) ((i) * DOWN + y)
+#define B_SQUARE(j) (METHOD == TENSOR ? x / 4 * 8 + (j) * 4 + x % 4 : (j) * ACROSS + x)
+#define RUN_ROW(run) (top + A_SQUARE((run) / B_SQUARES / 4) * LESSER(ITEM_ROWS, 4) + (run) / B_SQUARES % 4)
+#define RUN_COLUMN(run) (left + B_SQUARE((run) % B_SQUARES) * 4)
+#define OWN_RUN(run) (real4)(sums[4 * (run)], sums[4 * (run) + 1], sums[4 * (run) + 2], sums[4 * (run) + 3])
 
-#define ACROSS (TILE_COLUMNS / ITEM_COLUMNS)
-#define DOWN (TILE_ROWS / ITEM_ROWS)
-#define ITEMS (ACROSS * DOWN)
-#define A_LOADS (TILE_ROWS * TILE_DEPTH / 4 / ITEMS)  // runs of four that an item fetches for each tile
-#define B_LOADS (TILE_COLUMNS * TILE_DEPTH / 4 / ITEMS)
-#define REPEAT(i, count) UNROLL for (int i = 0; i < (count); i++)
+LINKAGE void NAME(ROUTINE_PARAMETERS) {
+  const uint item = (this_item() + GROUP - FIRST_ITEM) % GROUP, place = item % PLACES, slice = item / PLACES;
+  const bool works = PLACES * SLICES == GROUP || slice < SLICES;
+#if METHOD == TENSOR  // a warp is 8 items down and 4 across
+  const uint x = place / 32 % (ACROSS / 4) * 4 + place % 4, y = place / 32 / (ACROSS / 4) * 8 + place / 4 % 8;
+#elif DOWN % 2 == 0  // local memory is twice as fast when pairs of items read the same run
+  const uint x = place / 2 % ACROSS, y = place / 2 / ACROSS * 2 + place % 2;
+#else
+  const uint x = place % ACROSS, y = place / ACROSS;
+#endif
+  const int top = job % TILES_DOWN * TILE_ROWS, left = job / TILES_DOWN % TILES_ACROSS * TILE_COLUMNS;
+  const int part = PARTS > 1 ? job / (TILES_DOWN * TILES_ACROSS) : 0;
 
-// A matrix as it is stored: runs of four lie along its rows.
-typedef struct {
-  global const real *base;
-  global const int *row_offsets, *column_offsets;  // or, when null, a plain stride
-  long stride;
-  int rows, columns;
-} Stored;
+  const Matrix a_is = A, b_is = B, out_is = OUT, start_is = START, side_is = SIDE;
+  global real *a_base = (METHOD == ADD_PARTS ? scratch : memory.arena) + a_at;
+  global real *out_base = (PARTS > 1 ? scratch + (offset)part * PART_SIZE : memory.arena) + out_at;
+  const Factor a = {placed(a_is, a_base, memory.tables, step), A_ALONG, top, TILE_ROWS, part * TURNS * DEPTH, A_PITCH};
+  const Factor b = {placed(b_is, memory.arena + b_at, memory.tables, step), B_ALONG, left, TILE_COLUMNS, a.first_term,
+                    B_PITCH};
+  const Epilogue epilogue = {FINISH, ACTIVATION, placed(out_is, out_base, memory.tables, step),
+                             placed(start_is, memory.arena + start_at, memory.tables, step),
+                             placed(side_is, memory.arena + side_at, memory.tables, step), STATE_SPACING};
 
-// Four neighbours in a row, with zeros past the matrix's edge.
-INLINE real4 fetch(const Stored *m, int row, int column) {
-  if (row >= m->rows || column >= m->columns) return (real4)0;
-  global const real *line = m->base + (m->row_offsets ? m->row_offsets[row] : row * m->stride);
-  int at[4];
-  REPEAT(i, 4) {
-    const int inside = min(column + i, m->columns - 1);
-    at[i] = m->column_offsets ? m->column_offsets[inside] : inside;
+  // The runs of a place are finished in passes, and its slices share those of each pass.
+#define FOR_OWN_RUNS(pass)                                                                                \
+  REPEAT(n, CEILING(PASS_RUNS, SLICES))                                                                   \
+  for (uint own = (SLICES > 1 ? slice : 0) + n * SLICES, run = (pass) * PASS_RUNS + own, once = 1;        \
+       once && works && own < PASS_RUNS; once = 0)
+  Held held[CEILING(PASS_RUNS, SLICES)];
+  FOR_OWN_RUNS(0) held[n] = hold(epilogue, RUN_ROW(run), RUN_COLUMN(run));
+
+  real sums[ITEM_ROWS * ITEM_COLUMNS];
+  REPEAT(i, ITEM_ROWS * ITEM_COLUMNS) sums[i] = 0;
+#define ADD_PRODUCTS(a_squares, b_squares)                                                                     \
+  if (ROUNDED) REPEAT(i, A_SQUARES) a_squares[i] = rounded_square(a_squares[i]);                           \
+  if (ROUNDED) REPEAT(j, B_SQUARES) b_squares[j] = rounded_square(b_squares[j]);                           \
+  REPEAT(k, 4) REPEAT(r, ITEM_ROWS) REPEAT(c, ITEM_COLUMNS)                                                \
+    sums[r * ITEM_COLUMNS + c] = fma(lane_of(a_squares[r / 4].terms[k], r % 4),                            \
+                                     lane_of(b_squares[c / 4].terms[k], c % 4), sums[r * ITEM_COLUMNS + c])
+
+#if METHOD == DIRECT
+  // Few items want each number, so they fetch their own: all of a turn's at once.
+  _Pragma("nounroll") for (int turn = 0; works && turn < TURNS; turn++) {
+    Square a_squares[STEPS][A_SQUARES], b_squares[STEPS][B_SQUARES];
+    REPEAT(s, STEPS) {
+      const int term = turn * DEPTH + (s * SLICES + slice) * 4;
+      REPEAT(i, A_SQUARES) a_squares[s][i] = fetch_square(a, A_SQUARE(i) * LESSER(ITEM_ROWS, 4), ITEM_ROWS, term);
+      REPEAT(j, B_SQUARES) b_squares[s][j] = fetch_square(b, B_SQUARE(j) * 4, 4, term);
+    }
+    REPEAT(s, STEPS) { ADD_PRODUCTS(a_squares[s], b_squares[s]); }
   }
-  if (at[3] - at[0] == 3 && (size_t)(line + at[0]) % sizeof(real4) == 0) return *(global const real4 *)(line + at[0]);
-  const int left = m->columns - column;
-  return (real4)(line[at[0]], left > 1 ? line[at[1]] : 0, left > 2 ? line[at[2]] : 0, left > 3 ? line[at[3]] : 0);
-}
 
-// Local tiles are [depth][extent]. A matrix stored with the depth along its rows is turned on the way in.
-INLINE real4 fetch_run(const Stored *m, bool turned, int run, int extent, int origin, int depth) {
-  return turned ? fetch(m, origin + run / (TILE_DEPTH / 4), depth + run % (TILE_DEPTH / 4) * 4)
-                : fetch(m, depth + run / (extent / 4), origin + run % (extent / 4) * 4);
-}
-
-INLINE void stash_run(local real4 *tile, bool turned, int run, int extent, real4 values) {
-  const int pitch = extent + 4;
-  if (turned) {
-    local real *to = (local real *)tile + run % (TILE_DEPTH / 4) * 4 * pitch + run / (TILE_DEPTH / 4);
-    to[0] = values.x, to[pitch] = values.y, to[2 * pitch] = values.z, to[3 * pitch] = values.w;
-  } else {
-    tile[run / (extent / 4) * (pitch / 4) + run % (extent / 4)] = values;
+#elif METHOD == ADD_PARTS
+  if (works) REPEAT(s, STEPS) {
+    Placed partial = a.matrix;
+    partial.base += (offset)(s * SLICES + slice) * PART_SIZE;
+    if (s * SLICES + slice < DEPTH) REPEAT(run, RUNS) {
+      const real4 terms = read_run(partial, RUN_ROW(run), RUN_COLUMN(run));
+      REPEAT(i, 4) sums[4 * run + i] += lane_of(terms, i);
+    }
   }
-}
 
-INLINE void unpack(real4 values, real *to) { to[0] = values.x, to[1] = values.y, to[2] = values.z, to[3] = values.w; }
-
-kernel __attribute__((reqd_work_group_size(ACROSS, DOWN, 1))) void matmul(MEMORY_PARAMETERS, Launch launch) {
-  OPEN_LAUNCH;
-  local real4 a_tile[TILE_DEPTH * (TILE_ROWS / 4 + 1)], b_tile[TILE_DEPTH * (TILE_COLUMNS / 4 + 1)];
-  const int x = get_local_id(0), y = get_local_id(1), item = y * ACROSS + x;
-  const int top = get_group_id(1) * TILE_ROWS, left = get_group_id(0) * TILE_COLUMNS;
-  const int rows = op->rows, columns = op->columns, depth = op->depth;
-  const bool a_turned = !op->a_transposed, b_turned = op->b_transposed;
-  global const int *a_rows = tables + op->a_rows, *a_depths = tables + op->a_depths;
-  const Stored a = {locate(&memory, op->a, step), a_turned ? a_rows : a_depths, a_turned ? a_depths : a_rows, 0,
-                    a_turned ? rows : depth, a_turned ? depth : rows};
-  const Stored b = {locate(&memory, op->b, step), 0, 0, op->b.stride, b_turned ? columns : depth,
-      b_turned ? depth : columns};
-
-  real sums[ITEM_ROWS][ITEM_COLUMNS];
-  REPEAT(r, ITEM_ROWS) REPEAT(c, ITEM_COLUMNS) sums[r][c] = 0;
-
-  // The next tiles travel from global memory to registers while the present ones are multiplied.
-  real4 a_next[A_LOADS], b_next[B_LOADS];
-#define FETCH_TILES(k)                                                                    \
-  REPEAT(i, A_LOADS) a_next[i] = fetch_run(&a, a_turned, item + i * ITEMS, TILE_ROWS, top, k); \
-  REPEAT(i, B_LOADS) b_next[i] = fetch_run(&b, b_turned, item + i * ITEMS, TILE_COLUMNS, left, k)
-  FETCH_TILES(0);
-  for (int k = 0; k < depth; k += TILE_DEPTH) {
-    REPEAT(i, A_LOADS) stash_run(a_tile, a_turned, item + i * ITEMS, TILE_ROWS, a_next[i]);
-    REPEAT(i, B_LOADS) stash_run(b_tile, b_turned, item + i * ITEMS, TILE_COLUMNS, b_next[i]);
+#else
+  // DEPTH terms at a time pass through local memory. Later turns' buffers fill while this one's is multiplied.
+#define BUFFER(turn) (room + (uint)(turn) % BUFFERS * (A_ROOM + B_ROOM))
+#define START_COPIES(turn)                                                                        \
+  if ((turn) < TURNS) {                                                                           \
+    REPEAT(n, CEILING(TILE_ROWS * DEPTH / 4, GROUP))                                              \
+      stage_run(a, BUFFER(turn), DEPTH, (turn) * DEPTH, item + n * GROUP);                        \
+    REPEAT(n, CEILING(TILE_COLUMNS * DEPTH / 4, GROUP))                                           \
+      stage_run(b, BUFFER(turn) + A_ROOM, DEPTH, (turn) * DEPTH, item + n * GROUP);               \
+  }                                                                                               \
+  end_copies()
+  REPEAT(turn, BUFFERS - 1) { START_COPIES(turn); }
+  _Pragma("nounroll") for (int turn = 0; turn < TURNS; turn++) {
+    await_copies(BUFFERS - 2);
     barrier(CLK_LOCAL_MEM_FENCE);
-    FETCH_TILES(k + TILE_DEPTH);
-    _Pragma("unroll 2") for (int d = 0; d < TILE_DEPTH; d++) {
-      real a_values[ITEM_ROWS], b_values[ITEM_COLUMNS];
-      REPEAT(i, ITEM_ROWS / 4) unpack(a_tile[d * (TILE_ROWS / 4 + 1) + i * DOWN + y], a_values + 4 * i);
-      REPEAT(i, ITEM_COLUMNS / 4) unpack(b_tile[d * (TILE_COLUMNS / 4 + 1) + i * ACROSS + x], b_values + 4 * i);
-      REPEAT(r, ITEM_ROWS) REPEAT(c, ITEM_COLUMNS) sums[r][c] = fma(a_values[r], b_values[c], sums[r][c]);
+    START_COPIES(turn + BUFFERS - 1);
+    local const real4 *a_tile = BUFFER(turn), *b_tile = a_tile + A_ROOM;
+    if (works) REPEAT(s, STEPS) {
+      Square a_squares[A_SQUARES];
+#if METHOD == TENSOR
+      // Items side by side bring different terms, and items one above another different columns.
+      const int terms = (s * SLICES + slice) * 4 + x % 4;
+      const Square columns = staged_square(b, b_tile, x / 4 * 8 + y % 2 * 4 + y % 8 / 2, terms);
+      REPEAT(i, A_SQUARES) a_squares[i] = staged_square(a, a_tile, A_SQUARE(i), terms);
+      REPEAT(pair, ITEM_ROWS / 2) REPEAT(c, 4)
+        multiply_in_warp(a_squares[pair / 2], pair % 2 * 2, columns, c, sums + pair * 16 + c);
+#else
+      Square b_squares[B_SQUARES];
+      REPEAT(i, A_SQUARES) a_squares[i] = staged_square(a, a_tile, A_SQUARE(i), s * SLICES + slice);
+      REPEAT(j, B_SQUARES) b_squares[j] = staged_square(b, b_tile, B_SQUARE(j), s * SLICES + slice);
+      ADD_PRODUCTS(a_squares, b_squares);
+#endif
+    }
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+#endif
+
+  REPEAT(pass, RUNS / PASS_RUNS) {
+    if (pass) FOR_OWN_RUNS(pass) held[n] = hold(epilogue, RUN_ROW(run), RUN_COLUMN(run));
+#if SLICES == 1
+    FOR_OWN_RUNS(pass) finish_run(epilogue, held[n], OWN_RUN(run), RUN_ROW(run), RUN_COLUMN(run));
+#else
+    if (works) REPEAT(i, PASS_RUNS) room[i * PLACES * SLICES + item] = OWN_RUN(pass * PASS_RUNS + i);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    FOR_OWN_RUNS(pass) {
+      local const real4 *slices = room + own * PLACES * SLICES + place;
+      real4 total = slices[0];
+      REPEAT(other, SLICES - 1) total += slices[(other + 1) * PLACES];
+      finish_run(epilogue, held[n], total, RUN_ROW(run), RUN_COLUMN(run));
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-  }
-
-  // Finished sums pass through local memory, a strip of rows at a time. Neighbouring items then touch
-  // neighbouring addresses, and the epilogue is compiled once rather than for every register.
-  local real4 strip[DOWN * TILE_COLUMNS / 4];
-  global real *out = locate(&memory, op->out, step);
-  global real *side = op->side.slots ? locate(&memory, op->side, step) : out;
-  global const real *start = op->start.slots ? locate(&memory, op->start, step) : 0;
-  real factors[FACTORS];
-  REPEAT(i, FACTORS) factors[i] = op->finish == OPTIMIZE ? side[i] : 0;
-  _Pragma("nounroll") for (int turn = 0; turn < ITEM_ROWS; turn++) {
-    REPEAT(r, ITEM_ROWS) REPEAT(i, ITEM_COLUMNS / 4) if (r == turn)
-      strip[y * (TILE_COLUMNS / 4) + i * ACROSS + x] = vload4(i, sums[r]);
-    barrier(CLK_LOCAL_MEM_FENCE);
-    _Pragma("nounroll") for (int i = item; i < DOWN * TILE_COLUMNS; i += ITEMS) {
-      const long row = top + (turn / 4 * DOWN + i / TILE_COLUMNS) * 4 + turn % 4, column = left + i % TILE_COLUMNS;
-      if (row < rows && column < columns) {
-        const real sum = ((local real *)strip)[i] + (start ? start[row * op->start.stride + column] : 0);
-        global real *to = out + row * op->out.stride + column;
-        if (op->finish == OPTIMIZE) step_weights(sum, to, op->state_spacing, factors);
-        else finish(op->finish, op->activation, sum, to, side + row * op->side.stride + column);
-      }
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
+#endif
   }
 }

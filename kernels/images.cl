@@ -1,12 +1,12 @@
 // The work on images, shared by the CPU and GPU kernels. An image has a row for each pixel.
 
-INLINE long framed(global const Op *op, long image, int y, int x) {
+INLINE long framed(OpPointer op, long image, int y, int x) {
   const Picture p = op->picture;
   return (image * p.frame_height + p.top + y * p.step_down) * p.frame_width + p.left + x * p.step_across;
 }
 
 // One pixel of a gathered image, perhaps shifted and mirrored.
-INLINE void gather_pixel(const Memory *memory, global const Op *op, int step, int image, int y, int x) {
+INLINE void gather_pixel(const Memory *memory, OpPointer op, int step, int image, int y, int x) {
   const Picture p = op->picture;
   int from_y = y, from_x = x;
   if (op->b.slots) {
@@ -29,7 +29,7 @@ INLINE void gather_pixel(const Memory *memory, global const Op *op, int step, in
 #define AT_CELL(operand) (row_of(memory, operand, step, (image * p.cells_down + y) * p.cells_across + x) + column)
 
 // One cell of the sums in `a`. `start` may take its slope, `b` its winner, and `side` a copy with no border.
-INLINE void pool_cell(const Memory *memory, global const Op *op, int step, long image, int y, int x, int column) {
+INLINE void pool_cell(const Memory *memory, OpPointer op, int step, long image, int y, int x, int column) {
   const Picture p = op->picture;
   global const real *sums = row_of(memory, op->a, step, image * p.height * p.width) + column;
   vec best = (vec)-INFINITY, best_slope = (vec)0, slope = (vec)0;
@@ -52,7 +52,7 @@ INLINE void pool_cell(const Memory *memory, global const Op *op, int step, long 
 }
 
 // One cell of the δ in `a`. Pixels beyond the last whole cell are never written, and stay zero.
-INLINE void unpool_cell(const Memory *memory, global const Op *op, int step, long image, int y, int x, int column) {
+INLINE void unpool_cell(const Memory *memory, OpPointer op, int step, long image, int y, int x, int column) {
   const Picture p = op->picture;
   const vec delta = load(AT_CELL(op->a)), winner = load(AT_CELL(op->b));
   global real *out = locate(memory, op->out, step) + column;
@@ -61,7 +61,7 @@ INLINE void unpool_cell(const Memory *memory, global const Op *op, int step, lon
 }
 
 // Each of the three runs over the cells of each of `rows` images.
-INLINE void visit(const int kind, const Memory *memory, global const Op *op, int step, int image, int y, int x,
+INLINE void visit(const int kind, const Memory *memory, OpPointer op, int step, int image, int y, int x,
                   int column) {
   if (kind == GATHER_IMAGES) gather_pixel(memory, op, step, image, y, x);
   else if (kind == POOL) pool_cell(memory, op, step, image, y, x, column);
@@ -69,7 +69,7 @@ INLINE void visit(const int kind, const Memory *memory, global const Op *op, int
 }
 
 // One weight. `depth` is the taps of a channel, and `b` gives the place of the first and the steps from it.
-INLINE void permute(const Memory *memory, global const Op *op, int step, int row, int column) {
+INLINE void permute(const Memory *memory, OpPointer op, int step, int row, int column) {
   const long place =
       op->b.offset + row / (int)op->depth + row % (int)op->depth * op->b.stride + column * op->b.slot_size;
   locate(memory, op->out, step)[place] = row_of(memory, op->a, step, row)[column];

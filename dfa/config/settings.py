@@ -149,8 +149,6 @@ class Settings:
             ),
             "--redraw-validation and --patience need --validation above 0": (self.redraw_validation or self.patience)
             and not self.validation,
-            "--precision bf16 needs a CPU: the GPU kernels do not have it": self.precision == "bf16"
-            and (self.device == "opencl:gpu" or self.kernels == "gpu"),
         }
         for message, applies in conflicts.items():
             if applies:

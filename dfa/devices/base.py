@@ -51,6 +51,8 @@ class Device(ABC):
     """Whether it has `AddWinners` and `Settle`."""
     skips_zeros = False
     """Whether zeros in a matmul's `a` save it time, and it takes a `last_term`."""
+    compiles_programs = False
+    """Whether each program takes seconds to compile, so that its time is better estimated than measured."""
     has_bf16 = False
     """Whether it multiplies rounded operands with an instruction for them, rather than slowly."""
     host: Array
@@ -65,6 +67,10 @@ class Device(ABC):
     @abstractmethod
     def bind(self, todo: Sequence[Op], batch: int) -> Program:
         """Prepares operations for replay. Step t takes samples order[t * batch:][:batch]."""
+
+    def estimated_seconds(self, todo: Sequence[Op]) -> float:
+        """For one tick of these operations. Only for a device that compiles its programs."""
+        raise AssertionError("this device's programs are timed")
 
     @abstractmethod
     def feed(

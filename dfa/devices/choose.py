@@ -59,7 +59,7 @@ def _open_opencl(
     cpus = [device for device in found if not runtime.is_gpu(device)]
     cpus.sort(key=lambda device: (not runtime.is_pocl(device), runtime.is_inline(device) != (threads == 1)))
     kinds = {"opencl:cpu": cpus, "opencl:gpu": gpus}
-    wanted = "opencl:cpu" if settings.precision == "bf16" else settings.device
+    wanted = settings.device
     problems = []
     for device in kinds.get(wanted, gpus + cpus if prefer_gpu else cpus + gpus):
         try:

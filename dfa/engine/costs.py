@@ -75,6 +75,8 @@ def time_tasks(
     job = Job(schedule, samples, Learning([0.0] * len(network.layers), rounded=rounded))
     worker, random = Worker(World(rank), device, [job], np.array([[1.0], [0.0]])), np.random.default_rng(0)
     (sweep,) = worker.sweeps
+    if device.compiles_programs:
+        return {task: max(1e-7, device.estimated_seconds(ops)) for task, ops in sweep.ops.items()}
     # Zeros save time, so about half the units are silent, here and in the layers that other ranks would send.
     worker.draw("weight", Draws(network))
     for piece in worker.parameters:

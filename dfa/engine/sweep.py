@@ -54,7 +54,7 @@ class Sweep:
         keeps_outputs, keeps_zeros = device.formulas.dense_targets, self._late_offsets is not None
         lowering = Lowering(self.buffers, parameters, job.learning, keeps_outputs, keeps_zeros)
         ops = {task: lowering.ops(task) for task in schedule.tasks[rank]}
-        self._ops = {task: found if job.computes else [] for task, found in ops.items()}
+        self.ops = {task: found if job.computes else [] for task, found in ops.items()}
         self.longest_leg = max(1, _STAGED_NUMBERS // (schedule.batch * schedule.network.inputs))
         """The steps whose samples fit in a staging area, in case they are streamed."""
 
@@ -66,7 +66,7 @@ class Sweep:
             self._device.write(self.buffers.scaling(), scaling)
         if self.buffers.has("ones"):
             self._device.write(self.buffers.ones(), 1.0)
-        self.runner = Runner(self._rank, self._device, self.schedule, self._ops, link)
+        self.runner = Runner(self._rank, self._device, self.schedule, self.ops, link)
 
     def begin(self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32]) -> range:
         """Starts a pass over the samples listed in `order`. Returns its steps."""

@@ -128,13 +128,6 @@ class Loop:
             self._world.attempt(partial(write_text, self._folder.path / TRACE, trace), [0])
             return leg
         sweep.run(leg)
-        # A lone GPU is given the whole epoch before anything is read back, so that it never waits for the host.
-        if self._world.size == 1 and not self._run.worker.device.shares_memory:
-            for first in left[len(leg) :: len(leg)]:
-                if self._stopping.reason() or perf_counter() - self._saved >= settings.checkpoint_seconds:
-                    return range(left.start, first)
-                sweep.run(range(first, min(first + len(leg), left.stop)))
-            return left
         return leg
 
     def _check(self, loss: float, limit: float) -> None:

@@ -16,12 +16,14 @@ from dfa.devices.opencl.cpu_team import Team
 from dfa.devices.opencl.device import OpenclDevice, set_launch
 from dfa.devices.opencl.records import pack_launch
 from dfa.devices.opencl.runtime import cl, is_pocl, vector_bytes
+from dfa.devices.opencl.source import kernel_text
 from dfa.devices.ops import COUNTER_INTS, RUN_GROUP, Op
 from dfa.formulas.traced import Formulas
 from dfa.network import Network
 
 
 class CpuDevice(OpenclDevice):
+    exact_slices = True
     skips_losers = True
 
     def __init__(self, device: cl.Device, formulas: Formulas, precision: str, threads: int) -> None:
@@ -39,9 +41,10 @@ class CpuDevice(OpenclDevice):
             "cpu_matmul.cl",
             *["cpu_zeros.cl", "cpu_sparse.cl"] * self.skips_zeros,
         ]
-        (self._kernel,) = self._build(
-            [*matmuls, "cpu_pooled.cl", "cpu_rows.cl", "cpu_team.cl", "cpu_mail.cl", "cpu.cl"],
-            ["run"],
+        self._records: list[tuple[int, ...]] = []
+        self._kernel = self._build(
+            kernel_text("cpu_vectors.cl", *matmuls, "cpu_pooled.cl", "cpu_rows.cl", "cpu_team.cl", "cpu_mail.cl", "cpu.cl"),
+            "run",
             WIDTH=self._shape.width,
             PANEL=self._shape.panel,
             SKIPS_ZEROS=self.skips_zeros,
@@ -58,7 +61,7 @@ class CpuDevice(OpenclDevice):
         self._team_buffer = self._wrap(self._team_lines, cl.mem_flags.READ_WRITE)
         self._clock = np.zeros(3, np.int64)  # ticks in all, copying mail, and waiting for it
         self._clock_buffer = cl.Buffer(self._context, cl.mem_flags.COPY_HOST_PTR, hostbuf=self._clock)
-        for index, buffer in enumerate([self._team_buffer, self._nothing, self._clock_buffer], 7):
+        for index, buffer in enumerate([self._team_buffer, self._nothing, self._clock_buffer], 6):
             self._kernel.set_arg(index, buffer)
         self.does_mail = is_pocl(device) and sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
         self._program(range(0), 1, 1)(0, 0, 0, 0)  # PoCL finishes compiling at the first launch
@@ -88,11 +91,12 @@ class CpuDevice(OpenclDevice):
     def allocate(self, arena: Arena) -> None:
         self._planner = Planner(self._shape, self._encoder, arena, self.rounds)
         super().allocate(arena)
+        self._records = []
         self._arena = self._wrap(self.host, cl.mem_flags.READ_WRITE)
 
     def use_mail(self, window: Array) -> None:
         self._mail = self._wrap(window, cl.mem_flags.READ_WRITE)
-        self._kernel.set_arg(8, self._mail)
+        self._kernel.set_arg(7, self._mail)
 
     def mail_shares(self) -> tuple[float, float]:
         before = self._clock.copy()
@@ -101,8 +105,17 @@ class CpuDevice(OpenclDevice):
         return copying / max(total, 1), waiting / max(total, 1)
 
     def bind(self, todo: Sequence[Op], batch: int) -> Program:
-        records = self._planner.plan(todo)
-        return self._program(self._keep(records), batch, 1 + max((record.lane for record in records), default=0))
+        records, first = self._planner.plan(todo), len(self._records)
+        self._records += [record.flat() for record in records]
+        self._renew_tables()
+        lanes = 1 + max((record.lane for record in records), default=0)
+        return self._program(range(first, len(self._records)), batch, lanes)
+
+    def _set_arguments(self) -> None:
+        if self._tables is None:
+            self._record_buffer = self._copy(np.array(self._records or [(0,)], np.int64))
+            self._kernel.set_arg(9, self._record_buffer)
+        super()._set_arguments()
 
     def _program(self, records: range, batch: int, lanes: int) -> Program:
         kernel, queue, launch = self._kernel, self._queue, cl.enqueue_nd_range_kernel
@@ -113,7 +126,7 @@ class CpuDevice(OpenclDevice):
                 self._set_arguments()
             set_launch(
                 kernel,
-                pack_launch(first, end, batch, *self._pass, first_tick, end_tick, first_step, end_step),
+                pack_launch(first, end, batch, *self._pass, first_tick, end_tick, first_step, end_step, 0),
             )
             size = min(lanes, self._team.size)
             if size > 1:

@@ -1,14 +1,12 @@
 """What the CPU and GPU devices share: buffers, samples and the arguments of their kernels."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from numpy.typing import NDArray
 
 from dfa.devices.base import Array, Device
 from dfa.devices.memory import Arena
 from dfa.devices.opencl.offsets import Tables
-from dfa.devices.opencl.records import Encoder, Record
+from dfa.devices.opencl.records import Encoder
 from dfa.devices.opencl.runtime import build, cl, describe
 from dfa.devices.opencl.source import program_source
 from dfa.errors import DfaError
@@ -19,12 +17,10 @@ _KEPT_ARRAYS = 4  # the inputs and targets of the training and test sets
 
 def set_launch(kernel: cl.Kernel, packed: bytes) -> None:
     """`set_arg` finds the type by trial and error, which takes several times as long as a launch on PoCL."""
-    kernel._set_arg_buf(6, packed)  # type: ignore[attr-defined]
+    kernel._set_arg_buf(5, packed)  # type: ignore[attr-defined]
 
 
 class OpenclDevice(Device):
-    exact_slices = True
-
     def __init__(self, device: cl.Device, formulas: Formulas, precision: str) -> None:
         super().__init__(formulas, precision)
         self.name = f"opencl {describe(device)}"
@@ -34,20 +30,19 @@ class OpenclDevice(Device):
         self._context = cl.Context([device])
         self._queue = cl.CommandQueue(self._context)
         self._encoder = Encoder(list(formulas.activations))
-        self._records: list[tuple[int, ...]] = []
         self._nothing = self._copy(np.zeros(64, np.int64))
         self._arena = self._inputs = self._targets = self._order = self._nothing
         self._pass = 0, 0, 0, False
         self.largest_buffer = device.max_mem_alloc_size
         self._fed: list[tuple[Array, cl.Buffer]] = []
         self._kernels: list[cl.Kernel] = []
-        self._tables: tuple[cl.Buffer, ...] = ()
+        self._tables: cl.Buffer | None = None
         self._arguments_set = False
 
     def allocate(self, arena: Arena) -> None:
         self._check_size("this rank's share of the network", arena.size * self.dtype.itemsize)
         super().allocate(arena)
-        self._records, self._tables, self._arguments_set = [], (), False
+        self._tables, self._arguments_set = None, False
         self._encoder.tables = Tables()
 
     def feed(
@@ -56,7 +51,7 @@ class OpenclDevice(Device):
         if total:  # a stretch's samples are never needed again
             self._fed.clear()
         self._inputs, self._targets = self._resident(inputs), self._resident(targets)
-        self.fed, self._order = inputs, self._copy(order)
+        self.fed, self._order = inputs, self._order_buffer(order)
         self._pass = first, total or len(order), first + len(order), inputs is not None and inputs.dtype == np.uint8
         self._arguments_set = False
 
@@ -67,31 +62,26 @@ class OpenclDevice(Device):
     def finish(self) -> None:
         self._queue.finish()
 
-    def _build(self, files: Sequence[str], names: Sequence[str], **defines: int) -> list[cl.Kernel]:
-        source = program_source(files, {**defines, "DOUBLE": self.dtype == np.float64}, self.formulas)
-        program = build(self._context, source)
-        kernels = [cl.Kernel(program, name) for name in names]
-        self._kernels += kernels
+    def _build(self, text: str, name: str, **defines: int) -> cl.Kernel:
+        source = program_source(text, {**defines, "DOUBLE": self.dtype == np.float64}, self.formulas)
+        self._kernels.append(cl.Kernel(build(self._context, source), name))
         self._arguments_set = False
-        return kernels
+        return self._kernels[-1]
 
-    def _keep(self, records: Sequence[Record]) -> range:
-        """Appends to the device's table of operations."""
-        first = len(self._records)
-        self._records += [record.flat() for record in records]
-        self._tables, self._arguments_set = (), False
-        return range(first, len(self._records))
+    def _renew_tables(self) -> None:
+        """Encoding operations may have added to them."""
+        self._tables, self._arguments_set = None, False
 
     def _set_arguments(self) -> None:
-        if not self._tables:
-            self._tables = (
-                self._copy(self._encoder.tables.joined()),
-                self._copy(np.array(self._records or [(0,)], np.int64)),
-            )
+        if self._tables is None:
+            self._tables = self._copy(self._encoder.tables.joined())
         for kernel in self._kernels:
-            for index, buffer in enumerate([self._arena, *self._tables, self._inputs, self._targets, self._order]):
+            for index, buffer in enumerate([self._arena, self._tables, self._inputs, self._targets, self._order]):
                 kernel.set_arg(index, buffer)
         self._arguments_set = True
+
+    def _order_buffer(self, order: NDArray[np.int32]) -> cl.Buffer:
+        return self._copy(order)
 
     def _resident(self, array: Array | None) -> cl.Buffer:
         """The device's buffer for some samples. They are uploaded at most once."""

@@ -1,39 +1,68 @@
-"""The OpenCL device for GPUs: a launch for each operation, in memory of its own. Launches never wait."""
+"""The OpenCL device for GPUs, in memory of its own. Each program is one kernel, compiled for its shapes."""
 
 from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from dfa.devices.base import Program
-from dfa.devices.memory import Arena, ceil_div, round_up
+from dfa.devices.memory import Arena
 from dfa.devices.opencl.device import OpenclDevice, set_launch
-from dfa.devices.opencl.gpu_tiles import Tile, Tuner
-from dfa.devices.opencl.records import Kind, Record, pack_launch
-from dfa.devices.opencl.runtime import cl, is_gpu
+from dfa.devices.opencl.gpu_costs import MEETING
+from dfa.devices.opencl.gpu_layout import RUN
+from dfa.devices.opencl.gpu_plan import Plan, Planner, stage_time
+from dfa.devices.opencl.gpu_source import lead_ticks, plan_source
+from dfa.devices.opencl.gpu_tiles import Gpu
+from dfa.devices.opencl.records import pack_launch
+from dfa.devices.opencl.runtime import cl, compiling_many_barriers, is_gpu, is_pocl, nvidia_generation
 from dfa.devices.ops import Op
 from dfa.formulas.traced import Formulas
 
-Sizes = tuple[int, int]
+_VOLTA, _AMPERE = 7, 8
+_TEAM_COUNTERS = 128
+_SPARE_LOCAL_BYTES = 64  # NVIDIA's runtime keeps a few for itself
+_FILLED_AT_ONCE = 1 << 30  # NVIDIA's fill fails from 2 GiB
+
+
+class StagedProgram(Protocol):
+    """A program that can run some of its stages alone, to time them."""
+
+    def __call__(self, first_tick: int, end_tick: int, first_step: int, end_step: int, stages: range = ...) -> None: ...
 
 
 class GpuDevice(OpenclDevice):
     shares_memory = False
+    compiles_programs = True
 
-    def __init__(self, device: cl.Device, formulas: Formulas, precision: str, tile: Tile | None = None) -> None:
-        """Each matmul gets the tile that is fastest on this device, unless `tile` names one."""
+    def __init__(self, device: cl.Device, formulas: Formulas, precision: str, plan_for: Gpu | None = None) -> None:
+        """`plan_for` is for tests, which run a large GPU's plans on whatever is at hand."""
         super().__init__(device, formulas, precision)
         if not is_gpu(device):
             self.name += " with the GPU kernels"
-        self._entries, self._images, self._score = self._build(
-            ["gpu.cl"], ["entries", "images", "score"], WIDTH=1, NATIVE=0
+        generation, size = nvidia_generation(device), self.dtype.itemsize
+        self.has_bf16 = self.rounds and generation >= _AMPERE
+        self.gpu = plan_for or Gpu(
+            device.max_compute_units,
+            min(256, device.max_work_group_size),
+            (min(device.local_mem_size, 48 << 10) - _SPARE_LOCAL_BYTES) // (RUN * size),
+            size,
+            self.has_bf16,
         )
-        self._matmuls: dict[Tile, cl.Kernel] = {}
-        self._tuner = Tuner(device, precision, lambda tile: GpuDevice(device, formulas, precision, tile))
-        self._tile = tile
-        self._line = min(64, device.max_work_group_size)
+        # OpenCL does not promise that one work-group sees another's writes within a launch. These two do.
+        self.resident = generation >= _VOLTA or (is_pocl(device) and not is_gpu(device))
+        self._features = {
+            "ON_GPU": is_gpu(device),
+            "NVIDIA": generation >= _VOLTA,
+            "ASYNC_COPIES": generation >= _AMPERE and size == 4,
+        }
+        self._counters = self._zeros(4 * _TEAM_COUNTERS)
+        self._orders = self._nothing
 
     def allocate(self, arena: Arena) -> None:
         super().allocate(arena)  # the host's pages stay untouched, but for those that are copied through
-        self._arena = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, self.host.nbytes)
-        cl.enqueue_fill_buffer(self._queue, self._arena, self.dtype.type(0), 0, self.host.nbytes).wait()
+        self._arena = self._zeros(self.host.nbytes)
+        self._kernels.clear()
 
     def pull(self, span: slice) -> None:
         cl.enqueue_copy(self._queue, self.host[span], self._arena, src_offset=span.start * self.dtype.itemsize)
@@ -41,38 +70,67 @@ class GpuDevice(OpenclDevice):
     def push(self, span: slice) -> None:
         cl.enqueue_copy(self._queue, self._arena, self.host[span], dst_offset=span.start * self.dtype.itemsize)
 
+    def plan(self, todo: Sequence[Op]) -> Plan:
+        plan = Planner(self.gpu, self._encoder).plan(todo)
+        self._renew_tables()
+        return plan
+
+    def estimated_seconds(self, todo: Sequence[Op]) -> float:
+        return sum(stage_time(stage, self.gpu.units) + MEETING for stage in self.plan(todo).stages) * 1e-9
+
     def bind(self, todo: Sequence[Op], batch: int) -> Program:
-        records = [self._encoder.encode(op) for op in todo]
-        launches = [
-            (index, record.lag, *self._launch(record))
-            for index, record in zip(self._keep(records), records, strict=True)
-        ]
-        queue, launch = self._queue, cl.enqueue_nd_range_kernel
+        """Planning and compiling wait for the first launch, since some programs never have one."""
+        bound: list[Program] = []
 
         def program(first_tick: int, end_tick: int, first_step: int, end_step: int) -> None:
-            if not self._arguments_set:
-                self._set_arguments()
-            for tick in range(first_tick, end_tick):
-                for index, lag, kernel, whole, group in launches:
-                    if first_step <= tick - lag < end_step:
-                        set_launch(kernel, pack_launch(index, 0, batch, *self._pass, 0, 0, tick - lag, 0))
-                        launch(queue, kernel, whole, group)
-            queue.flush()
+            if not bound:
+                bound.append(self.compiled(self.plan(todo), batch))
+            bound[0](first_tick, end_tick, first_step, end_step)
 
         return program
 
-    def _launch(self, record: Record) -> tuple[cl.Kernel, Sizes, Sizes]:
-        if record.kind != Kind.MATMUL:
-            places = record.picture.cells_down * record.picture.cells_across
-            kernel = self._score if record.kind == Kind.SCORE else self._images if places else self._entries
-            items = (
-                record.rows * (places or 1) * (1 if record.kind in (Kind.SCORE, Kind.GATHER_IMAGES) else record.columns)
-            )
-            return kernel, (round_up(items, self._line), 1), (self._line, 1)
-        tile = self._tile or self._tuner.best(record.rows, record.columns, record.depth, bool(record.a_transposed))
-        if tile not in self._matmuls:
-            defines = {name.upper(): value for name, value in tile._asdict().items()}
-            (self._matmuls[tile],) = self._build(["gpu_matmul.cl"], ["matmul"], WIDTH=1, NATIVE=0, **defines)
-        across, down = tile.group
-        whole = ceil_div(record.columns, tile.tile_columns) * across, ceil_div(record.rows, tile.tile_rows) * down
-        return self._matmuls[tile], whole, tile.group
+    def compiled(self, plan: Plan, batch: int) -> StagedProgram:
+        wide = max(len(self.host), plan.scratch) >= 1 << 31
+        source = plan_source(plan, self.gpu)
+        with compiling_many_barriers():
+            kernel = self._build(source, "run", WIDTH=1, NATIVE=0, WIDE=wide, RESIDENT=self.resident, **self._features)
+        scratch = self._zeros(max(1, plan.scratch) * self.dtype.itemsize)
+        jobs, group = [sum(work.jobs for work in stage) for stage in plan.stages], self.gpu.group
+        lead = lead_ticks(plan)
+
+        def launch(groups: int, stages: range, *limits: int) -> None:
+            set_launch(kernel, pack_launch(stages.start, stages.stop, batch, *self._pass, *limits))
+            cl.enqueue_nd_range_kernel(self._queue, kernel, (groups * group,), (group,))
+
+        def program(
+            first_tick: int, end_tick: int, first_step: int, end_step: int, stages: range = range(len(jobs))
+        ) -> None:
+            if not self._arguments_set:
+                self._set_arguments()
+            kernel.set_arg(6, scratch)
+            kernel.set_arg(7, self._counters)
+            limits = first_tick, end_tick, first_step, end_step
+            if self.resident:
+                launch(min(max(jobs), self._device.max_compute_units), stages, *limits, 0)
+            else:
+                for tick in range(first_tick - lead, end_tick):
+                    for stage in stages:
+                        launch(jobs[stage], range(stage, stage + 1), *limits, tick)
+            self._queue.finish()
+
+        with compiling_many_barriers():  # PoCL finishes compiling at the first launch
+            program(0, 1, 0, 0)
+        return program
+
+    def _order_buffer(self, order: NDArray[np.int32]) -> cl.Buffer:
+        """Making a buffer takes longer than a small network's epoch, so one is kept."""
+        if self._orders is self._nothing or self._orders.size < order.nbytes:
+            self._orders = cl.Buffer(self._context, cl.mem_flags.READ_ONLY, order.nbytes)
+        cl.enqueue_copy(self._queue, self._orders, np.ascontiguousarray(order))
+        return self._orders
+
+    def _zeros(self, size: int) -> cl.Buffer:
+        buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
+        for first in range(0, size, _FILLED_AT_ONCE):
+            cl.enqueue_fill_buffer(self._queue, buffer, np.int32(0), first, min(_FILLED_AT_ONCE, size - first)).wait()
+        return buffer

@@ -1,102 +1,204 @@
-"""Chooses the GPU matmul's tile for each shape by trying them on the user's device. Choices are cached."""
+"""The ways in which kernels/gpu_matmul.cl can tile a matmul on a GPU."""
 
 from __future__ import annotations
 
-import hashlib
-import math
-from collections.abc import Callable
-from functools import cache
-from time import perf_counter
+from collections.abc import Iterator
+from enum import IntEnum
+from itertools import product as combinations
 from typing import NamedTuple
 
-import numpy as np
+from dfa.devices.memory import ceil_div, round_up
+from dfa.devices.opencl.gpu_layout import RUN, Product
 
-from dfa import machine
-from dfa.devices.base import Device
-from dfa.devices.memory import Arena
-from dfa.devices.opencl.runtime import cl, describe
-from dfa.devices.opencl.source import KERNELS
-from dfa.devices.ops import Matmul
-from dfa.errors import DfaError
+WARP = 32
+_MOST_SLICES = 32
+_MOST_BUFFERS = 6
+_RUNS_IN_FLIGHT = 32
+"""That an item can fetch at once, and still keep in its registers."""
+_PRODUCTS_UNROLLED = 1024
+"""Multiply-adds in one turn of the loop over the terms. More would crowd the instruction cache."""
+_SIDES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64)
+"""The items along a tile's side that are worth trying."""
+
+
+class Gpu(NamedTuple):
+    """What a plan needs to know of a device."""
+
+    units: int
+    """Multiprocessors. Each runs one work-group at a time."""
+    group: int = 256
+    room: int = 3 << 10
+    """Runs that fit in a work-group's local memory."""
+    number_bytes: int = 4
+    tensor_cores: bool = False
+
+
+class Method(IntEnum):
+    DIRECT = 1
+    """Items fetch their own operands."""
+    STAGED = 2
+    """Operands pass through local memory."""
+    TENSOR = 3
+    """Staged, and multiplied on tensor cores."""
+    ADD_PARTS = 4
+    """Adds up the partial sums that another routine left."""
 
 
 class Tile(NamedTuple):
-    tile_rows: int
-    tile_columns: int
-    tile_depth: int
+    """The kernel's head comment explains most of these."""
+
+    method: Method
+    down: int
+    across: int
     item_rows: int
     item_columns: int
+    slices: int = 1
+    parts: int = 1
+    steps: int = 1
+    """Squares of terms that an item takes in a turn."""
+    turns: int = 1
+    buffers: int = 2
 
     @property
-    def group(self) -> tuple[int, int]:
-        return self.tile_columns // self.item_columns, self.tile_rows // self.item_rows
+    def rows(self) -> int:
+        return self.down * self.item_rows
 
-    def local_numbers(self) -> int:
-        return self.tile_depth * (self.tile_rows + self.tile_columns + 8) + self.group[1] * self.tile_columns
+    @property
+    def columns(self) -> int:
+        return self.across * self.item_columns
+
+    @property
+    def depth(self) -> int:
+        """Terms in a turn."""
+        return self.steps * self.slices * (16 if self.method == Method.TENSOR else RUN)
+
+    @property
+    def items(self) -> int:
+        return self.down * self.across * self.slices
+
+    @property
+    def item_runs(self) -> int:
+        return self.item_rows * self.item_columns // RUN
+
+    @property
+    def is_staged(self) -> bool:
+        return self.method in (Method.STAGED, Method.TENSOR)
+
+    def jobs(self, product: Product) -> int:
+        return ceil_div(product.rows, self.rows) * ceil_div(product.columns, self.columns) * self.parts
+
+    def pass_runs(self, gpu: Gpu) -> int:
+        """How many of an item's runs are finished at once. Those of several slices meet in local memory."""
+        runs = min(self.item_runs, 32 // gpu.number_bytes)
+        while self.slices > 1 and runs * self.items > gpu.room:
+            runs //= 2
+        return runs
+
+    def staging(self, product: Product) -> tuple[Staging, Staging]:
+        """Of `a` and of `b`. The pads keep the items that read together off each other's banks."""
+        a_pad = 1
+        if self.method == Method.TENSOR:
+            a_pad = 4 if product.a_along else 2
+        return (
+            Staging.of(product.a_along, self.rows, self.depth, a_pad),
+            Staging.of(product.b_along, self.columns, self.depth, 1),
+        )
+
+    def room(self, product: Product, gpu: Gpu) -> int:
+        """The runs of local memory that it uses."""
+        buffers = min(self.buffers, self.turns) if self.is_staged else 0
+        meeting = self.pass_runs(gpu) * self.items if self.slices > 1 else 0
+        return max(meeting, buffers * sum(staging.room for staging in self.staging(product)))
 
 
-TILES = (
-    Tile(16, 32, 32, 4, 4),
-    Tile(32, 32, 32, 4, 4),
-    Tile(32, 64, 16, 4, 4),
-    Tile(64, 64, 16, 4, 4),
-    Tile(64, 128, 16, 8, 4),
-    Tile(128, 128, 8, 8, 8),
-)
-_LARGEST_TRIAL = 4096
+class Staging(NamedTuple):
+    """How one buffer holds a factor's tile, in runs."""
+
+    pitch: int
+    room: int
+
+    @staticmethod
+    def of(along: bool, lines: int, depth: int, pad: int) -> Staging:
+        """The pitch is the least that is `pad` times an odd number."""
+        width, height = (depth // RUN, lines) if along else (lines, depth // RUN)
+        pitch = (ceil_div(width, pad) | 1) * pad
+        return Staging(pitch, pitch * height)
 
 
-class Tuner:
-    def __init__(self, device: cl.Device, precision: str, open_with: Callable[[Tile], Device]) -> None:
-        self._open_with = cache(open_with)
-        room = device.local_mem_size // np.dtype(precision).itemsize
-        self._fitting = [
-            t for t in TILES if math.prod(t.group) <= device.max_work_group_size and t.local_numbers() <= room
-        ]
-        key = describe(device) + precision + (KERNELS / "gpu_matmul.cl").read_text(encoding="utf-8")
-        self._folder = machine.cache_folder() / "tiles" / hashlib.sha256(key.encode()).hexdigest()[:16]
+def tiles_for(product: Product, gpu: Gpu, split: bool = False) -> Iterator[Tile]:
+    """Every tile that suits the product. With `split`, those that share its terms out among the multiprocessors."""
+    for method, item_rows, item_columns in _items(product, gpu):
+        units = (8, 4) if method == Method.TENSOR else (1, 1)
+        downs = _sides(ceil_div(product.rows, item_rows), units[0])
+        acrosses = _sides(ceil_div(product.columns, item_columns), units[1])
+        for down, across in combinations(downs, acrosses):
+            if down * across > gpu.group:
+                continue
+            outline = Tile(method, down, across, item_rows, item_columns)
+            parts = gpu.units // outline.jobs(product) if split else 1
+            if parts > 1 or not split:
+                yield from (tile for tile in _sliced(outline, product, gpu, parts) if (tile.parts > 1) == split)
 
-    def best(self, rows: int, columns: int, depth: int, transposed: bool) -> Tile:
-        """Shapes within the same powers of two share a choice."""
-        shape = [min(_LARGEST_TRIAL, max(16, 1 << (size - 1).bit_length())) for size in (rows, columns, depth)]
-        path = self._folder / "-".join(map(str, [*shape, int(transposed)]))
-        remembered = path.read_text() if path.is_file() else ""
-        if tile := next((tile for tile in self._fitting if str(tile) == remembered), None):
+
+def row_tiles(product: Product, gpu: Gpu, rows: int) -> Iterator[Tile]:
+    """Tiles of exactly this many rows, as wide as a work-group allows."""
+    runs = ceil_div(product.columns, RUN)
+    across = ceil_div(runs, ceil_div(runs, gpu.group))
+    return _sliced(Tile(Method.DIRECT, 1, across, rows, RUN), product, gpu, 1)
+
+
+def adding_tile(product: Product, gpu: Gpu) -> Tile:
+    """For a product whose `depth` is the number of partial sums to add."""
+    runs = ceil_div(product.columns, RUN)
+    places = min(gpu.group, max(WARP, ceil_div(product.rows * runs, gpu.units)))
+    across = min(runs, places)
+    down = min(product.rows, places // across)
+    slices = min(gpu.group // (down * across), ceil_div(product.depth, 4))
+    item_rows = 4 if product.rows * runs > 2 * gpu.units * gpu.group else 1
+    return Tile(Method.ADD_PARTS, down, across, item_rows, RUN, slices, steps=ceil_div(product.depth, slices))
+
+
+def _items(product: Product, gpu: Gpu) -> list[tuple[Method, int, int]]:
+    items = [(Method.DIRECT, 4, 4), (Method.STAGED, 4, 4), (Method.STAGED, 8, 4)]
+    if product.a_along:
+        items += [(Method.DIRECT, 1, 4), (Method.DIRECT, 2, 4)]
+    if gpu.number_bytes == 4:
+        items.append((Method.STAGED, 8, 8))
+    if product.rounded and gpu.tensor_cores:
+        items += [(Method.TENSOR, 4, 8), (Method.TENSOR, 8, 8)]
+    return items
+
+
+def _sides(needed: int, unit: int) -> list[int]:
+    whole = round_up(needed, unit)
+    return [side for side in _SIDES if side < whole and side % unit == 0] + [whole]
+
+
+def _sliced(outline: Tile, product: Product, gpu: Gpu, parts: int) -> Iterator[Tile]:
+    """With one slice, which needs no meeting, and with as many as there are items and terms for."""
+    squares = ceil_div(ceil_div(product.depth, parts), outline.depth)
+    most = min(gpu.group // outline.items, squares, _MOST_SLICES)
+    for slices in sorted({1, ceil_div(squares, ceil_div(squares, most))}):
+        tile = _with_turns(outline._replace(slices=slices), product, gpu, ceil_div(squares, slices))
+        if tile:
+            yield tile._replace(parts=ceil_div(product.depth, tile.turns * tile.depth))
+
+
+def _with_turns(tile: Tile, product: Product, gpu: Gpu, squares: int) -> Tile | None:
+    """Takes an item's squares of terms in the fewest turns that registers and local memory allow."""
+    if tile.is_staged:
+        most_steps = min(8, _PRODUCTS_UNROLLED // (RUN * RUN * tile.item_runs))
+    else:
+        most_steps = max(1, _RUNS_IN_FLIGHT * 4 // gpu.number_bytes // (tile.item_rows + tile.item_columns))
+    while most_steps:
+        turns = ceil_div(squares, most_steps)
+        tile = tile._replace(steps=ceil_div(squares, turns), turns=turns)
+        if not tile.is_staged:
             return tile
-        useful = [tile for tile in self._fitting if tile.tile_rows <= shape[0] and tile.tile_columns <= shape[1]]
-        seconds = {tile: self._try(tile, *shape, transposed=transposed) for tile in useful or self._fitting[:1]}
-        if min(seconds.values(), default=math.inf) == math.inf:
-            raise DfaError("no matmul tile gives right answers on this OpenCL device. Use --device opencl:cpu or numpy")
-        tile = min(seconds, key=seconds.__getitem__)
-        self._folder.mkdir(parents=True, exist_ok=True)
-        path.write_text(str(tile))
-        return tile
-
-    def _try(self, tile: Tile, rows: int, columns: int, depth: int, *, transposed: bool) -> float:
-        """Seconds for a matmul with ragged edges, or infinity if the tile fails or gets it wrong."""
-        rows, columns, depth = rows - 1, columns - 3, depth - 1
-        arena, random = Arena(), np.random.default_rng(0)
-        a = arena.tensor(depth, [rows]) if transposed else arena.tensor(rows, [depth])
-        b, out = arena.tensor(depth, [columns]), arena.tensor(rows, [columns])
-        a_values, b_values = (random.integers(-2, 3, view.shape).astype(float) for view in (a, b))
-        try:
-            device = self._open_with(tile)
-            device.allocate(arena)
-            device.write(a, a_values)
-            device.write(b, b_values)
-            program = device.bind([Matmul(out, a.T if transposed else a, b)], rows)
-            program(0, 1, 0, 1)
-            probe = random.integers(1, 1000, columns)  # small integers keep every sum exact
-            if not np.array_equal(
-                device.read(out) @ probe, (a_values.T if transposed else a_values) @ (b_values @ probe)
-            ):
-                return math.inf
-            times = []
-            for _ in range(3):
-                began = perf_counter()
-                program(0, 3, 0, 3)
-                device.finish()
-                times.append(perf_counter() - began)
-        except (cl.Error, DfaError):
-            return math.inf
-        return min(times)
+        fitting = gpu.room // sum(staging.room for staging in tile.staging(product))
+        if fitting >= turns:
+            return tile._replace(buffers=turns + 1)
+        if fitting >= (3 if most_steps > 1 else 2):
+            return tile._replace(buffers=min(fitting, _MOST_BUFFERS))
+        most_steps //= 2
+    return None

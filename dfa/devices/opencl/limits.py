@@ -5,7 +5,7 @@ from time import perf_counter
 import numpy as np
 
 from dfa.devices.opencl.runtime import build, cl, find_devices, is_gpu, is_inline, is_pocl, vector_bytes
-from dfa.devices.opencl.source import KERNELS
+from dfa.devices.opencl.source import kernel_text
 
 _CHAINS = 12
 
@@ -20,8 +20,7 @@ class CoreLimits:
             f"#define NATIVE {is_pocl(device):d}\n"
         )
         self._queue = cl.CommandQueue(cl.Context([device]))
-        text = "".join((KERNELS / name).read_text(encoding="utf-8") for name in ("common.cl", "limits.cl"))
-        program = build(self._queue.context, defines + text)
+        program = build(self._queue.context, defines + kernel_text("common.cl", "limits.cl"))
         self._kernels = {name: cl.Kernel(program, name) for name in ("arithmetic", "traffic")}
 
     def flop_a_second(self) -> float:

@@ -113,6 +113,7 @@ LAUNCH_FIELDS = (
     "end_tick",
     "first_step",
     "end_step",
+    "only_tick",
 )
 pack_launch = struct.Struct(f"{len(LAUNCH_FIELDS)}i").pack
 

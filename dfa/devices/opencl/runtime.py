@@ -15,6 +15,8 @@ import pyopencl as cl
 from dfa import machine
 from dfa.errors import DfaError
 
+_METHOD = "POCL_WORK_GROUP_METHOD"
+
 
 def find_devices() -> list[cl.Device]:
     """Every OpenCL device of every runtime. PoCL reads its settings here, once a process."""
@@ -41,6 +43,11 @@ def is_pocl(device: cl.Device) -> bool:
     return "Portable Computing Language" in device.platform.name
 
 
+def nvidia_generation(device: cl.Device) -> int:
+    """The major number of its compute capability, or 0 for another maker's device."""
+    return int(device.compute_capability_major_nv) if "cl_nv_device_attribute_query" in device.extensions else 0
+
+
 def is_inline(device: cl.Device) -> bool:
     """PoCL's one-thread device runs a kernel on the caller's thread, at a twentieth of the cost of a launch."""
     return is_pocl(device) and device.name.startswith(("basic", "cpu-minimal"))
@@ -62,6 +69,19 @@ def sole_compiler() -> Iterator[None]:
         with suppress(OSError):  # a file system without locks
             fcntl.flock(lock, fcntl.LOCK_EX)
         yield
+
+
+@contextmanager
+def compiling_many_barriers() -> Iterator[None]:
+    """PoCL's usual way with barriers takes time that doubles with each one in a branch, so this asks for another."""
+    usual = os.environ.get(_METHOD)
+    os.environ[_METHOD] = "cbs"
+    try:
+        yield
+    finally:
+        del os.environ[_METHOD]
+        if usual:
+            os.environ[_METHOD] = usual
 
 
 def build(context: cl.Context, source: str) -> cl.Program:

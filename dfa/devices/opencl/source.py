@@ -28,7 +28,8 @@ _C = {
 }
 
 
-def program_source(files: Sequence[str], defines: Mapping[str, int], formulas: Formulas) -> str:
+def program_source(text: str, defines: Mapping[str, int], formulas: Formulas) -> str:
+    """`text` with all that the CPU and GPU kernels share ahead of it."""
     defines = {
         **defines,
         "STATES": formulas.states,
@@ -38,12 +39,12 @@ def program_source(files: Sequence[str], defines: Mapping[str, int], formulas: F
         "DENSE_TARGETS": formulas.dense_targets,
     }
     parts = [f"#define {name} {value:d}" for name, value in defines.items()]
-    parts += [_read("common.cl"), declarations(), _formulas(formulas, double=bool(defines["DOUBLE"]))]
-    return "\n".join(parts + [_read(name) for name in ("elements.cl", "images.cl", *files)])
+    parts += [kernel_text("common.cl"), declarations(), _formulas(formulas, double=bool(defines["DOUBLE"]))]
+    return "\n".join([*parts, kernel_text("elements.cl", "images.cl"), text])
 
 
-def _read(name: str) -> str:
-    return (KERNELS / name).read_text(encoding="utf-8")
+def kernel_text(*names: str) -> str:
+    return "\n".join((KERNELS / name).read_text(encoding="utf-8") for name in names)
 
 
 def _formulas(formulas: Formulas, double: bool) -> str:

@@ -1,0 +1,101 @@
+"""Writes a plan as OpenCL C: the constants of each routine, and a kernel that calls them in order."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from dfa.devices.memory import ceil_div
+from dfa.devices.opencl.gpu_plan import GATHERED_AT_ONCE, Call, MatmulRoutine, Plan, RecordRoutine, Work, part_size
+from dfa.devices.opencl.gpu_tiles import Gpu, Method
+from dfa.devices.opencl.source import kernel_text
+
+Routine = MatmulRoutine | RecordRoutine
+_SHARED = "gpu.cl", "gpu_team.cl", "gpu_matrix.cl", "gpu_products.cl", "gpu_entries.cl", "gpu_score.cl"
+_SCORING_ROOM = 6
+"""Numbers of local memory for each work-item."""
+
+
+def plan_source(plan: Plan, gpu: Gpu) -> str:
+    uses = Counter(call.routine for stage in plan.stages for work in stage for call in work.calls)
+    names = {routine: f"routine_{number}" for number, routine in enumerate(uses)}
+    rooms = [each.tile.room(each.product, gpu) for each in uses if isinstance(each, MatmulRoutine)]
+    constants: dict[str, object] = {method.name: method.value for method in Method}
+    constants |= {"GROUP": gpu.group, "GATHERED_AT_ONCE": GATHERED_AT_ONCE, "TENSOR_CORES": gpu.tensor_cores}
+    constants |= {"ROOM": max([_SCORING_ROOM * gpu.group // 4, *rooms]), "LEAD_TICKS": lead_ticks(plan)}
+    parts = [*_defines(constants), kernel_text(*_SHARED)]
+    for routine, name in names.items():
+        if isinstance(routine, MatmulRoutine):
+            own, template = _matmul_constants(routine, gpu), "gpu_matmul.cl"
+        else:
+            own = {"RECORD": routine.record.flat(), "JOB_SIZE": routine.job_size, "LANES": routine.lanes}
+            template = "gpu_record.cl"
+        own |= {"NAME": name, "LINKAGE": "INLINE" if uses[routine] == 1 else "SHARED"}
+        parts += [*_defines(own), kernel_text(template), *(f"#undef {key}" for key in own)]
+    stages = [line for number, stage in enumerate(plan.stages) for line in _stage(number, stage, names)]
+    return "\n".join([*parts, kernel_text("gpu_run.cl").replace("STAGES;", "\n".join(stages))])
+
+
+def lead_ticks(plan: Plan) -> int:
+    """How many ticks before a launch's first its work begins."""
+    return max((call.node.ahead for stage in plan.stages for work in stage for call in work.calls), default=0)
+
+
+def _stage(number: int, works: list[Work], names: Mapping[Routine, str]) -> Iterator[str]:
+    yield f"if (IN_LAUNCH({number})) {{ FOR_JOBS({sum(work.jobs for work in works)}) {{"
+    first = 0
+    for work in works:
+        yield f"if (job - {first} < {work.jobs}) {{"  # `job` is unsigned, so this is false below `first` too
+        for call in work.calls:
+            if call.waits:
+                yield "sync_group();"
+            yield _call(call, names[call.routine], first)
+        yield "}"
+        first += work.jobs
+    yield "} meet(&team); }"
+
+
+def _call(call: Call, name: str, first_job: int) -> str:
+    arguments = name, call.node.op.lag, call.node.ahead, f"job - {first_job} + {call.first_job}", *call.offsets
+    return f"CALL({', '.join(map(str, arguments))});"
+
+
+def _matmul_constants(routine: MatmulRoutine, gpu: Gpu) -> dict[str, object]:
+    product, tile = routine.product, routine.tile
+    down, across = ceil_div(product.rows, tile.rows), ceil_div(product.columns, tile.columns)
+    rows, columns, depth = down * tile.rows, across * tile.columns, tile.parts * tile.turns * tile.depth
+    a_reach = (rows, depth) if product.a_along else (depth, rows)
+    b_reach = (columns, depth) if product.b_along else (depth, columns)
+    adds = tile.method == Method.ADD_PARTS
+    a_staging, b_staging = tile.staging(product)
+    return {name.upper(): value for name, value in tile._asdict().items()} | {
+        "DEPTH": product.depth if adds else tile.depth,
+        "TILES_DOWN": down,
+        "TILES_ACROSS": across,
+        "PART_SIZE": part_size(product),
+        "PASS_RUNS": tile.pass_runs(gpu),
+        "FIRST_ITEM": routine.first_item,
+        "A": product.a.covered(rows, columns) if adds else product.a.covered(*a_reach),
+        "A_ALONG": product.a_along,
+        "A_PITCH": a_staging.pitch,
+        "A_ROOM": a_staging.room,
+        "B": product.b.covered(*b_reach),
+        "B_ALONG": product.b_along,
+        "B_PITCH": b_staging.pitch,
+        "B_ROOM": b_staging.room,
+        "OUT": product.out.covered(rows, columns),
+        "START": product.start.covered(rows, columns),
+        "SIDE": product.side.covered(rows, columns),
+        "FINISH": product.finish,
+        "ACTIVATION": product.activation,
+        "STATE_SPACING": product.state_spacing,
+        "ROUNDED": product.rounded,
+    }
+
+
+def _defines(constants: Mapping[str, object]) -> Iterator[str]:
+    return (f"#define {name} {_literal(value)}" for name, value in constants.items())
+
+
+def _literal(value: object) -> str:
+    if isinstance(value, tuple):
+        return "{" + ", ".join(map(_literal, value)) + "}"
+    return f"{value:d}" if isinstance(value, int) else str(value)

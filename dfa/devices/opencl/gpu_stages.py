@@ -1,0 +1,118 @@
+"""Sorts a tick's operations into stages, between which all of a GPU's work-groups meet.
+
+A meeting costs more than a small layer. So where operations treat each row apart, as a forward pass does, they
+form a chain: one work-group takes a few rows through all of them, within one stage.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from dfa.devices.memory import Tensor, View
+from dfa.devices.ops import Matmul, Op, Score
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    op: Op
+    chained_rows: int = 0
+    """Its rows, if it may be a link of a chain."""
+    split: bool = False
+    """Whether it takes two stages: one for partial sums, and one to add them."""
+    ahead: int = 0
+    """1 if it does the next tick's work, at the end of this one."""
+
+
+class Link(NamedTuple):
+    node: Node
+    waits: bool
+    """Whether it needs the work-group to have finished the links before it."""
+
+
+Chain = list[Link]
+"""An operation on its own is a chain of one."""
+
+
+class _Touch(NamedTuple):
+    node: Node
+    view: View
+    writes: bool
+    by_rows: bool
+    """Whether each of the operation's rows touches only the same row of the view."""
+
+    def clashes(self, other: _Touch) -> bool:
+        """For touches of one tensor."""
+        lags = [touch.node.op.lag - touch.node.ahead for touch in (self, other)]
+        same_slot = (lags[0] - lags[1]) % self.view.tensor.slots == 0
+        return (self.writes or other.writes) and same_slot and self.view.overlaps(other.view)
+
+    def chains_to(self, other: _Touch) -> bool:
+        return self.by_rows and other.by_rows and self.view.rows == other.view.rows
+
+
+def stages(nodes: Sequence[Node]) -> list[list[Chain]]:
+    """Each operation goes to the earliest stage that its inputs allow."""
+    history: dict[Tensor, list[_Touch]] = defaultdict(list)
+    ends: dict[Node, int] = {}
+    result: list[list[Chain]] = []
+    for node in _rotated(nodes):
+        touches = _touches(node)
+        clashes = [(old, new) for new in touches for old in history[new.view.tensor] if new.clashes(old)]
+        stage = max((ends[old.node] + (0 if new.chains_to(old) else 1) for old, new in clashes), default=0)
+        ends[node] = stage + 1 if node.split else stage
+        result += [[] for _ in range(ends[node] + 1 - len(result))]
+        result[stage] = _joined(result[stage], node, {old.node for old, _ in clashes})
+        for touch in touches:
+            history[touch.view.tensor].append(touch)
+    return result
+
+
+def _joined(chains: list[Chain], node: Node, needed: set[Node]) -> list[Chain]:
+    """Puts a node at the end of the chains that it needs, which become one."""
+    apart: list[Chain] = []
+    joined: Chain = []
+    for chain in chains:
+        if any(link.node in needed for link in chain):
+            joined += chain
+        else:
+            apart.append(chain)
+    last_wait = max((index for index, link in enumerate(joined) if link.waits), default=0)
+    waits = any(link.node in needed for link in joined[last_wait:])
+    return [*apart, [*joined, Link(node, waits)]]
+
+
+def _rotated(nodes: Sequence[Node]) -> list[Node]:
+    """A lone rank multiplies the error by B a tick late. At the end of the tick before, that joins the score's chain.
+
+    An operation that needs nothing from its own tick can move there without changing any result.
+    """
+    if not any(isinstance(node.op, Score) for node in nodes):
+        return list(nodes)
+    history: dict[Tensor, list[_Touch]] = defaultdict(list)
+    staying, moving = [], []
+    for node in nodes:
+        touches = _touches(node)
+        needs_nothing = not any(new.clashes(old) for new in touches for old in history[new.view.tensor])
+        if node.chained_rows and node.op.lag == 1 and needs_nothing:
+            moving.append(replace(node, ahead=1))
+        else:
+            staying.append(node)
+        for touch in touches:
+            history[touch.view.tensor].append(touch)
+    return staying + moving
+
+
+def _touches(node: Node) -> list[_Touch]:
+    op, touches = node.op, []
+    for views, writes in (op.reads(), False), (op.writes(), True):
+        for view in views:
+            if view.tensor.base:  # another shape of some tensor's memory
+                touches.append(_Touch(node, view.tensor.base.whole, writes, by_rows=False))
+            else:
+                read_whole = isinstance(op, Matmul) and view is op.b
+                by_rows = len(view.rows) == node.chained_rows and not read_whole
+                touches.append(_Touch(node, view, writes, by_rows))
+    return touches

@@ -1,0 +1,102 @@
+// Reads and writes matrices a run at a time. A run is four neighbours in a row.
+//
+// Every Matrix is a constant (see gpu_layout.py), so all that does not apply to it is compiled away.
+
+// An index has up to three digits, such as a pixel's column, row and image, each with a step in memory.
+typedef struct {
+  int count, first;
+  int inner, middle;  // how far the first two digits count; 0 for a plain stride
+  offset steps[3];
+  int table;   // if not 0, where a table of offsets starts, which replaces the digits
+  int ragged;  // whether tiles reach past `count`
+} Axis;
+
+typedef struct {
+  Axis rows, columns;
+  int slots;  // none means no matrix
+  offset slot_size;
+  int aligned;  // whether each run is one aligned vector
+} Matrix;
+
+// A matrix at one step.
+typedef struct {
+  Matrix is;
+  global real *base;
+  global const int *tables;
+} Placed;
+
+INLINE Placed placed(Matrix matrix, global real *base, global const int *tables, int step) {
+  const uint slot = matrix.slots > 1 ? (uint)step % matrix.slots : 0;
+  const Placed result = {matrix, base + (offset)slot * matrix.slot_size, tables};
+  return result;
+}
+
+INLINE offset offset_along(Axis axis, global const int *tables, uint index) {
+  index += axis.first;
+  if (axis.table) return tables[axis.table + index];
+  if (!axis.inner) return (offset)index * axis.steps[0];
+  const uint upper = index / axis.inner;
+  return (offset)(index % axis.inner) * axis.steps[0] + (offset)(upper % axis.middle) * axis.steps[1] +
+         (offset)(upper / axis.middle) * axis.steps[2];
+}
+
+INLINE global real *entry(Placed m, int row, int column) {
+  return m.base + (offset_along(m.is.rows, m.tables, row) + offset_along(m.is.columns, m.tables, column));
+}
+
+// Whether number `lane` of a run lies within the matrix.
+INLINE bool inside(Placed m, int row, int column, int lane) {
+  const int last_column = m.is.columns.count % 4 ? column + lane : column;
+  return (!m.is.rows.ragged || row < m.is.rows.count) && (!m.is.columns.ragged || last_column < m.is.columns.count);
+}
+
+INLINE real lane_of(real4 run, int lane) { return lane == 0 ? run.x : lane == 1 ? run.y : lane == 2 ? run.z : run.w; }
+
+// Numbers past the matrix's edge are zero.
+INLINE real4 read_run(Placed m, int row, int column) {
+  real4 whole = (real4)0;
+  if (m.is.aligned && inside(m, row, column, 0)) whole = *(global const real4 *)entry(m, row, column);
+  if (m.is.aligned && m.is.columns.count % 4 == 0) return whole;
+  real lanes[4];
+  REPEAT(i, 4) {
+    lanes[i] = 0;
+    if (inside(m, row, column, i)) lanes[i] = m.is.aligned ? lane_of(whole, i) : *entry(m, row, column + i);
+  }
+  return (real4)(lanes[0], lanes[1], lanes[2], lanes[3]);
+}
+
+INLINE void write_run(Placed m, int row, int column, const real *lanes) {
+  if (m.is.aligned && inside(m, row, column, 3)) {
+    *(global real4 *)entry(m, row, column) = (real4)(lanes[0], lanes[1], lanes[2], lanes[3]);
+  } else {
+    REPEAT(i, 4) if (inside(m, row, column, i)) *entry(m, row, column + i) = lanes[i];
+  }
+}
+
+// Copies to local memory. On NVIDIA's GPUs since Ampere, copies go on in the background until they are awaited.
+#if ASYNC_COPIES
+#define end_copies() __asm__ volatile("cp.async.commit_group;" : : : "memory")
+#define await_copies(but) __asm__ volatile("cp.async.wait_group %0;" : : "n"(but) : "memory")
+
+// The instruction reads as many bytes as it is told, and fills the rest with zeros.
+INLINE void copy_run(Placed m, int row, int column, local real4 *to) {
+  const uint address = (uint)(size_t)to;
+  if (m.is.aligned) {
+    const bool any = inside(m, row, column, 0);
+    const int bytes = !any ? 0 : m.is.columns.count % 4 ? 4 * min(4, m.is.columns.count - column) : 16;
+    global const real *from = any ? entry(m, row, column) : m.base;
+    __asm__ volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(address), "l"(from), "r"(bytes) : "memory");
+  } else {
+    REPEAT(i, 4) {
+      const int bytes = inside(m, row, column, i) ? 4 : 0;
+      global const real *from = bytes ? entry(m, row, column + i) : m.base;
+      __asm__ volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+                   : : "r"(address + 4 * i), "l"(from), "r"(bytes) : "memory");
+    }
+  }
+}
+#else
+#define end_copies()
+#define await_copies(but)
+#define copy_run(m, row, column, to) (*(to) = read_run(m, row, column))
+#endif

@@ -1,0 +1,73 @@
+// Scores samples on a GPU. A job is `samples` of them, and `lanes` items share each one's outputs.
+
+// Shows an item's two numbers to the others of its sample, and returns where all of theirs are.
+INLINE local const real *show(local real4 *room, int round, int item, int lanes, real one, real other) {
+  local real *shown = (local real *)room + round * 2 * GROUP;
+  shown[item] = one, shown[GROUP + item] = other;
+  barrier(CLK_LOCAL_MEM_FENCE);
+  return shown + item / lanes * lanes;
+}
+
+INLINE real total_of(local const real *shown, int lanes) {
+  real total = 0;
+  for (int i = 0; i < lanes; i++) total += shown[i];
+  return total;
+}
+
+// `lanes` divides GROUP. Each row of `side` gets a sample's loss and best output, and `out` gets its error.
+INLINE void score_samples(const Memory *memory, OpPointer op, local real4 *room, int step, uint job, int samples,
+                          int lanes) {
+  const int outputs = op->columns, item = this_item(), lane = item % lanes;
+  const int row = min((int)(job * samples + item / lanes), (int)op->rows - 1);
+  const bool works = item / lanes < samples && job * samples + item / lanes < op->rows;
+  const int used_lanes = min(lanes, outputs);
+  const long position = (long)step * memory->batch + op->first_row + row, sample = sample_at(memory, position);
+  global const real *z = row_of(memory, op->a, step, row);
+  global const real *targets = memory->targets + sample * (DENSE_TARGETS ? outputs : 1);
+  const real label = targets[0];
+#define FOR_OUTPUTS for (int c = lane; works && c < outputs; c += lanes)
+
+  real top = -INFINITY, best = lane;
+  FOR_OUTPUTS {
+    best = z[c] > top ? c : best;
+    top = maximum(z[c], top);
+  }
+  local const real *shown = show(room, 0, item, lanes, top, best);
+  top = shown[0], best = shown[GROUP];
+  for (int i = 1; i < used_lanes; i++) {
+    best = shown[i] > top || (shown[i] == top && shown[GROUP + i] < best) ? shown[GROUP + i] : best;
+    top = maximum(shown[i], top);
+  }
+
+  real total = 0;
+  if (SOFTMAX) {
+    FOR_OUTPUTS total += exponential(z[c] - top);
+    total = total_of(show(room, 1, item, lanes, total, 0), used_lanes);
+  }
+  const real shift = SOFTMAX ? log(total) : 0;
+
+  // Through a log-softmax, the gradient g becomes g - softmax * sum(g).
+  real loss = 0, slopes = 0, y, term, slope;
+#define LOSS_TERM                                          \
+  y = DENSE_TARGETS ? targets[c] : label == c ? 1 : 0; \
+  loss_term(SOFTMAX ? z[c] - top - shift : z[c], y, &term, &slope)
+  FOR_OUTPUTS {
+    LOSS_TERM;
+    loss += term;
+    slopes += slope;
+  }
+  shown = show(room, 2, item, lanes, loss, slopes);
+  const real pull = total_of(shown + GROUP, used_lanes) / total, share = share_of_mean(memory, step, position);
+  global real *error = row_of(memory, op->out, step, row), *scores = row_of(memory, op->side, step, row);
+  FOR_OUTPUTS {
+    LOSS_TERM;
+    if (SOFTMAX) slope -= pull * exponential(z[c] - top);
+    error[c] = slope * share;
+    if (op->depth > outputs) {
+      rule_signal(slope, y, &slope);
+      error[outputs + c] = slope * share;
+    }
+  }
+  if (works && lane == 0) scores[0] = total_of(shown, used_lanes), scores[1] = best;
+  barrier(CLK_LOCAL_MEM_FENCE);
+}
