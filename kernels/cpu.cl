@@ -18,7 +18,7 @@ INLINE void images(const int kind, const Memory *memory, global const Op *op, in
 
 kernel void run(MEMORY_PARAMETERS, Launch launch, volatile global int *team_lines, global int *mail,
                 global long *clock, global const Op *ops) {
-  const Memory memory = MEMORY;
+  const Memory memory = {MEMORY};
   Team team;
   if (!join(&team, team_lines, get_global_size(0))) return;
   Spent spent = {0, 0};

@@ -24,9 +24,9 @@ typedef struct {
 #define MEMORY_PARAMETERS                                                                            \
   global real *arena, global const int *tables, global const uchar *inputs, global const real *targets, \
       global const int *order
-#define MEMORY                                                                                         \
-  {arena, tables, inputs, targets, order, launch.first_position, launch.samples, launch.end_position, \
-   launch.batch, launch.byte_inputs}
+#define MEMORY                                                                                        \
+  arena, tables, inputs, targets, order, launch.first_position, launch.samples, launch.end_position, \
+      launch.batch, launch.byte_inputs
 
 INLINE global real *locate(const Memory *memory, Operand operand, int step) {
   const uint slot = operand.slots == 1 ? 0 : (uint)step % (uint)operand.slots;

@@ -12,10 +12,11 @@ typedef JOIN(REAL, 4) real4;
 
 #if ON_GPU
 #define REPEAT(i, count) UNROLL for (int i = 0; i < (count); i++)
+#define SHARED static __attribute__((noinline))  // a routine with several callers
 #else  // a CPU runs these kernels only to test them, and would spend most of its time compiling
 #define REPEAT(i, count) _Pragma("nounroll") for (int i = 0; i < (count); i++)
+#define SHARED INLINE
 #endif
-#define SHARED static __attribute__((noinline, used))  // a routine with several callers
 #define CEILING(count, size) (((count) + (size) - 1) / (size))
 #define LESSER(a, b) ((a) < (b) ? (a) : (b))
 #define sync_group() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
@@ -31,15 +32,17 @@ INLINE uint this_item() {
 }
 
 // The offsets say where an operation's matrices begin, so layers of one shape share a routine.
-#define ROUTINE_PARAMETERS                                                                                  \
-  const Memory memory, global real *scratch, local real4 *room, int step, uint job, offset out_at, offset a_at, \
-      offset b_at, offset start_at, offset side_at
+// The Memory is passed in pieces, since a struct would go by way of the stack.
+#define ROUTINE_PARAMETERS                                                                                     \
+  MEMORY_PARAMETERS, int first_position, int samples, int end_position, int batch, int byte_inputs,           \
+      global real *scratch, local real4 *room, int step, uint job, offset out_at, offset a_at, offset b_at, \
+      offset start_at, offset side_at
 
 // Calls a routine if its step is one of this launch's. With `ahead`, it does the next tick's work early.
 #define CALL(routine, lag, ahead, job, ...)                                           \
   if (tick + ahead >= launch.first_tick && tick + ahead < launch.end_tick &&          \
       tick + ahead - lag >= launch.first_step && tick + ahead - lag < launch.end_step) \
-  routine(memory, scratch, room, tick + ahead - lag, job, __VA_ARGS__)
+  routine(MEMORY, scratch, room, tick + ahead - lag, job, __VA_ARGS__)
 
 #define IN_LAUNCH(stage) (launch.first_op <= stage && stage < launch.end_op)
 #define FOR_JOBS(count) for (uint job = team.member; job < count; job += team.size)

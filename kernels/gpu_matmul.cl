@@ -16,7 +16,7 @@
 #define B_SQUARE(j) (METHOD == TENSOR ? x / 4 * 8 + (j) * 4 + x % 4 : (j) * ACROSS + x)
 #define RUN_ROW(run) (top + A_SQUARE((run) / B_SQUARES / 4) * LESSER(ITEM_ROWS, 4) + (run) / B_SQUARES % 4)
 #define RUN_COLUMN(run) (left + B_SQUARE((run) % B_SQUARES) * 4)
-#define OWN_RUN(run) (real4)(sums[4 * (run)], sums[4 * (run) + 1], sums[4 * (run) + 2], sums[4 * (run) + 3])
+#define SUMS_OF(run) (real4)(sums[4 * (run)], sums[4 * (run) + 1], sums[4 * (run) + 2], sums[4 * (run) + 3])
 
 LINKAGE void NAME(ROUTINE_PARAMETERS) {
   const uint item = (this_item() + GROUP - FIRST_ITEM) % GROUP, place = item % PLACES, slice = item / PLACES;
@@ -32,22 +32,24 @@ LINKAGE void NAME(ROUTINE_PARAMETERS) {
   const int part = PARTS > 1 ? job / (TILES_DOWN * TILES_ACROSS) : 0;
 
   const Matrix a_is = A, b_is = B, out_is = OUT, start_is = START, side_is = SIDE;
-  global real *a_base = (METHOD == ADD_PARTS ? scratch : memory.arena) + a_at;
-  global real *out_base = (PARTS > 1 ? scratch + (offset)part * PART_SIZE : memory.arena) + out_at;
-  const Factor a = {placed(a_is, a_base, memory.tables, step), A_ALONG, top, TILE_ROWS, part * TURNS * DEPTH, A_PITCH};
-  const Factor b = {placed(b_is, memory.arena + b_at, memory.tables, step), B_ALONG, left, TILE_COLUMNS, a.first_term,
+  global real *a_base = (METHOD == ADD_PARTS ? scratch : arena) + a_at;
+  global real *out_base = (PARTS > 1 ? scratch + (offset)part * PART_SIZE : arena) + out_at;
+  const Factor a = {placed(a_is, a_base, tables, step), A_ALONG, top, TILE_ROWS, part * TURNS * DEPTH, A_PITCH};
+  const Factor b = {placed(b_is, arena + b_at, tables, step), B_ALONG, left, TILE_COLUMNS, a.first_term,
                     B_PITCH};
-  const Epilogue epilogue = {FINISH, ACTIVATION, placed(out_is, out_base, memory.tables, step),
-                             placed(start_is, memory.arena + start_at, memory.tables, step),
-                             placed(side_is, memory.arena + side_at, memory.tables, step), STATE_SPACING};
+  Epilogue epilogue = {FINISH, ACTIVATION, placed(out_is, out_base, tables, step),
+                       placed(start_is, arena + start_at, tables, step),
+                       placed(side_is, arena + side_at, tables, step), STATE_SPACING};
+  if (FINISH == OPTIMIZE) REPEAT(i, FACTORS) epilogue.factors[i] = epilogue.side.base[i];
 
   // The runs of a place are finished in passes, and its slices share those of each pass.
-#define FOR_OWN_RUNS(pass)                                                                                \
-  REPEAT(n, CEILING(PASS_RUNS, SLICES))                                                                   \
-  for (uint own = (SLICES > 1 ? slice : 0) + n * SLICES, run = (pass) * PASS_RUNS + own, once = 1;        \
-       once && works && own < PASS_RUNS; once = 0)
-  Held held[CEILING(PASS_RUNS, SLICES)];
-  FOR_OWN_RUNS(0) held[n] = hold(epilogue, RUN_ROW(run), RUN_COLUMN(run));
+  // What a pass needs from memory is read a pass ahead.
+#define FOR_OWN_RUNS REPEAT(n, CEILING(PASS_RUNS, SLICES))
+#define OWN ((SLICES > 1 ? slice : 0) + n * SLICES)
+#define IS_OWN (works && OWN < PASS_RUNS)
+#define AT_OWN(pass) RUN_ROW((pass) * PASS_RUNS + OWN), RUN_COLUMN((pass) * PASS_RUNS + OWN)
+  Held held[2][CEILING(PASS_RUNS, SLICES)];
+  FOR_OWN_RUNS held[0][n] = hold(epilogue, IS_OWN, AT_OWN(0));
 
   real sums[ITEM_ROWS * ITEM_COLUMNS];
   REPEAT(i, ITEM_ROWS * ITEM_COLUMNS) sums[i] = 0;
@@ -118,17 +120,17 @@ LINKAGE void NAME(ROUTINE_PARAMETERS) {
 #endif
 
   REPEAT(pass, RUNS / PASS_RUNS) {
-    if (pass) FOR_OWN_RUNS(pass) held[n] = hold(epilogue, RUN_ROW(run), RUN_COLUMN(run));
+    if (pass + 1 < RUNS / PASS_RUNS) FOR_OWN_RUNS held[(pass + 1) % 2][n] = hold(epilogue, IS_OWN, AT_OWN(pass + 1));
 #if SLICES == 1
-    FOR_OWN_RUNS(pass) finish_run(epilogue, held[n], OWN_RUN(run), RUN_ROW(run), RUN_COLUMN(run));
+    FOR_OWN_RUNS if (works) finish_run(epilogue, held[pass % 2][n], SUMS_OF(pass * PASS_RUNS + n), AT_OWN(pass));
 #else
-    if (works) REPEAT(i, PASS_RUNS) room[i * PLACES * SLICES + item] = OWN_RUN(pass * PASS_RUNS + i);
+    if (works) REPEAT(i, PASS_RUNS) room[i * PLACES * SLICES + item] = SUMS_OF(pass * PASS_RUNS + i);
     barrier(CLK_LOCAL_MEM_FENCE);
-    FOR_OWN_RUNS(pass) {
-      local const real4 *slices = room + own * PLACES * SLICES + place;
+    FOR_OWN_RUNS if (IS_OWN) {
+      local const real4 *slices = room + OWN * PLACES * SLICES + place;
       real4 total = slices[0];
       REPEAT(other, SLICES - 1) total += slices[(other + 1) * PLACES];
-      finish_run(epilogue, held[n], total, RUN_ROW(run), RUN_COLUMN(run));
+      finish_run(epilogue, held[pass % 2][n], total, AT_OWN(pass));
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 #endif

@@ -91,12 +91,12 @@ typedef struct {
   int how, activation;
   Placed out, start, side;  // `side` takes the slopes, or has the optimizer's factors
   offset state_spacing;     // a weight's state follows it at these intervals
+  real factors[FACTORS];
 } Epilogue;
 
 // All that the epilogue reads for one run. Reading comes first for several runs, so that their waits overlap.
 typedef struct {
   real4 start, stored[1 + STATES];
-  real factors[FACTORS];
 } Held;
 
 INLINE Placed state_of(Epilogue e, int state) {
@@ -104,14 +104,14 @@ INLINE Placed state_of(Epilogue e, int state) {
   return e.out;
 }
 
-INLINE Held hold(Epilogue e, int row, int column) {
+// It is zeroed where it is not `owned`, because a register that may be unset stays reserved throughout the kernel.
+INLINE Held hold(Epilogue e, bool owned, int row, int column) {
   Held held;
-  held.start = e.start.is.slots ? read_run(e.start, row, column) : (real4)0;
+  held.start = owned && e.start.is.slots ? read_run(e.start, row, column) : (real4)0;
   REPEAT(i, 1 + STATES) {
     const bool wanted = e.how == OPTIMIZE || (e.how == SCALE && i == 0);
-    held.stored[i] = wanted ? read_run(state_of(e, i), row, column) : (real4)0;
+    held.stored[i] = owned && wanted ? read_run(state_of(e, i), row, column) : (real4)0;
   }
-  REPEAT(i, FACTORS) held.factors[i] = e.how == OPTIMIZE ? e.side.base[i] : 0;
   return held;
 }
 
@@ -121,7 +121,7 @@ INLINE void finish_run(Epilogue e, Held held, real4 sums, int row, int column) {
     const real sum = e.start.is.slots ? lane_of(sums, lane) + lane_of(held.start, lane) : lane_of(sums, lane);
     real stored[1 + STATES];
     REPEAT(i, 1 + STATES) stored[i] = lane_of(held.stored[i], lane);
-    if (e.how == OPTIMIZE) optimize(sum, stored, held.factors);
+    if (e.how == OPTIMIZE) optimize(sum, stored, e.factors);
     else if (e.how == SCALE) stored[0] *= sum;
     else if (e.how == STORE) stored[0] = sum;
     else activate(e.activation, sum, stored, slopes + lane);

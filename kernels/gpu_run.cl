@@ -3,7 +3,6 @@
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void run(MEMORY_PARAMETERS, Launch launch,
                                                                   global real *scratch,
                                                                   volatile global uint *counters) {
-  const Memory memory = MEMORY;
   local real4 room[ROOM];
   Team team = join(counters, (local uint *)room);
   // Work that is done ahead starts a tick early. A launch for one stage has only one of the ticks.

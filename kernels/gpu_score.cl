@@ -47,7 +47,7 @@ INLINE void score_samples(const Memory *memory, OpPointer op, local real4 *room,
   const real shift = SOFTMAX ? log(total) : 0;
 
   // Through a log-softmax, the gradient g becomes g - softmax * sum(g).
-  real loss = 0, slopes = 0, y, term, slope;
+  real loss = 0, slopes = 0, y = 0, term = 0, slope = 0;
 #define LOSS_TERM                                          \
   y = DENSE_TARGETS ? targets[c] : label == c ? 1 : 0; \
   loss_term(SOFTMAX ? z[c] - top - shift : z[c], y, &term, &slope)

@@ -3,7 +3,6 @@
 from dfa.devices.memory import ceil_div
 from dfa.devices.opencl.gpu_layout import RUN, Product
 from dfa.devices.opencl.gpu_tiles import WARP, Gpu, Method, Tile
-from dfa.devices.opencl.records import Finish
 
 MEETING = 1200
 ENTRIES = 350
@@ -21,13 +20,9 @@ def efforts(tile: Tile, product: Product, gpu: Gpu) -> dict[str, float]:
     busiest = ceil_div(warps, 4)
     depth = tile.turns * tile.depth
     a_cost, b_cost = (1 if matrix.aligned else RUN for matrix in (product.a, product.b))
-    arrays = 1
-    if tile.parts == 1 and product.finish == Finish.OPTIMIZE:
-        arrays = 6 if product.state_spacing else 2
-    elif tile.parts == 1 and product.finish != Finish.STORE:
-        arrays = 2
+    arrays = product.held + product.written
     rows, columns = min(tile.rows, product.rows), min(tile.columns, product.columns)
-    own_runs = ceil_div(tile.pass_runs(gpu), tile.slices) * tile.item_runs // tile.pass_runs(gpu)
+    own_runs = ceil_div(tile.pass_runs(product, gpu), tile.slices) * tile.item_runs // tile.pass_runs(product, gpu)
     reads = tile.item_rows + tile.item_columns
     if not tile.is_staged:
         reads = tile.item_rows * a_cost + tile.item_columns * b_cost
@@ -38,7 +33,7 @@ def efforts(tile: Tile, product: Product, gpu: Gpu) -> dict[str, float]:
         "reads": warps * squares * reads,
         "copies": depth * (tile.rows * a_cost + tile.columns * b_cost) / RUN / WARP,
         "traffic": depth * (rows + columns) * gpu.number_bytes,
-        "meets": tile.item_runs // tile.pass_runs(gpu) if tile.slices > 1 else 0,
+        "meets": tile.item_runs // tile.pass_runs(product, gpu) if tile.slices > 1 else 0,
         "slices": own_runs * tile.slices if tile.slices > 1 else 0,
         "finishing": busiest * own_runs * arrays * 16,
         "stored": rows * columns * arrays * gpu.number_bytes,

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from dfa.devices.memory import View
 from dfa.devices.opencl.offsets import offsets
-from dfa.devices.opencl.records import Encoder, Operand, Record
-from dfa.devices.ops import Matmul
+from dfa.devices.opencl.records import Encoder, Finish, Operand, Record
+from dfa.devices.ops import Matmul, Optimize
 
 RUN = 4
 """Neighbouring numbers that a work-item reads or writes at once."""
@@ -61,8 +61,18 @@ class Product(NamedTuple):
     """Whether the matrix's rows, as stored, run along the terms of the sum."""
     finish: int
     activation: int
+    states: int
     state_spacing: int
     rounded: bool
+
+    @property
+    def held(self) -> int:
+        """The matrices that its epilogue reads."""
+        return (self.start.slots > 0) + (self.finish in (Finish.SCALE, Finish.OPTIMIZE)) + self.states
+
+    @property
+    def written(self) -> int:
+        return 1 + (self.finish == Finish.ACTIVATE_WITH_SLOPE) + self.states
 
 
 def product_of(op: Matmul, record: Record, encoder: Encoder) -> tuple[Product, int]:
@@ -90,6 +100,7 @@ def product_of(op: Matmul, record: Record, encoder: Encoder) -> tuple[Product, i
         op.b.transposed,
         record.finish,
         record.activation,
+        len(op.finish.state) if isinstance(op.finish, Optimize) else 0,
         record.state_spacing,
         op.rounded,
     )

@@ -195,13 +195,14 @@ def stage_time(works: Sequence[Work | _Option], units: int) -> float:
 def _halves(product: Product, parts: int) -> tuple[Product, Product]:
     """A split matmul's two products. The first leaves partial sums, which the second adds up and finishes."""
     sums = dense_matrix(product.rows, product.columns, round_up(product.columns, RUN))
-    partial = product._replace(out=sums, start=Matrix(), side=Matrix(), finish=Finish.STORE, state_spacing=0)
+    partial = product._replace(out=sums, start=Matrix(), side=Matrix(), finish=Finish.STORE, states=0)
     return partial, product._replace(depth=parts, a=sums, b=Matrix(), a_along=True)
 
 
 @lru_cache(1024)
 def _options(product: Product, gpu: Gpu, split: bool) -> list[_Option]:
     """The tiles that no other beats in both the number of jobs and a job's time."""
+    product = _halves(product, 1)[0] if split else product
     every = [_Option(tile, tile.jobs(product), job_time(tile, product, gpu)) for tile in tiles_for(product, gpu, split)]
     kept: list[_Option] = []
     for option in sorted(every, key=lambda option: (option.jobs, option.time)):

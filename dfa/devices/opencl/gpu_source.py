@@ -71,7 +71,7 @@ def _matmul_constants(routine: MatmulRoutine, gpu: Gpu) -> dict[str, object]:
         "TILES_DOWN": down,
         "TILES_ACROSS": across,
         "PART_SIZE": part_size(product),
-        "PASS_RUNS": tile.pass_runs(gpu),
+        "PASS_RUNS": tile.pass_runs(product, gpu),
         "FIRST_ITEM": routine.first_item,
         "A": product.a.covered(rows, columns) if adds else product.a.covered(*a_reach),
         "A_ALONG": product.a_along,

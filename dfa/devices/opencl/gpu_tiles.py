@@ -15,6 +15,8 @@ _MOST_SLICES = 32
 _MOST_BUFFERS = 6
 _RUNS_IN_FLIGHT = 32
 """That an item can fetch at once, and still keep in its registers."""
+_RUNS_HELD = 12
+"""That an item can keep in its registers for the epilogue, while it multiplies."""
 _PRODUCTS_UNROLLED = 1024
 """Multiply-adds in one turn of the loop over the terms. More would crowd the instruction cache."""
 _SIDES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64)
@@ -87,9 +89,11 @@ class Tile(NamedTuple):
     def jobs(self, product: Product) -> int:
         return ceil_div(product.rows, self.rows) * ceil_div(product.columns, self.columns) * self.parts
 
-    def pass_runs(self, gpu: Gpu) -> int:
+    def pass_runs(self, product: Product, gpu: Gpu) -> int:
         """How many of an item's runs are finished at once. Those of several slices meet in local memory."""
-        runs = min(self.item_runs, 32 // gpu.number_bytes)
+        runs = self.item_runs
+        while runs > 1 and ceil_div(runs, self.slices) * product.held * gpu.number_bytes > _RUNS_HELD * 4:
+            runs //= 2
         while self.slices > 1 and runs * self.items > gpu.room:
             runs //= 2
         return runs
@@ -107,7 +111,7 @@ class Tile(NamedTuple):
     def room(self, product: Product, gpu: Gpu) -> int:
         """The runs of local memory that it uses."""
         buffers = min(self.buffers, self.turns) if self.is_staged else 0
-        meeting = self.pass_runs(gpu) * self.items if self.slices > 1 else 0
+        meeting = self.pass_runs(product, gpu) * self.items if self.slices > 1 else 0
         return max(meeting, buffers * sum(staging.room for staging in self.staging(product)))
 
 
