@@ -25,7 +25,7 @@ def _report(works: bool, what: str, fix: str = "") -> bool:
     return works
 
 
-def check_opencl() -> bool:
+def check_opencl(cpu_only: bool = False) -> bool:
     """Whether any device works. Each is tried in a process of its own, since a bad driver can crash."""
     from dfa.devices.opencl import runtime
 
@@ -36,14 +36,18 @@ def check_opencl() -> bool:
             "OpenCL: no device",
             f"{_INSTALL_POCL}. If it is installed, set OCL_ICD_VENDORS to its folder of .icd files",
         )
+    gpus = [device for device in devices if runtime.is_gpu(device)]
     for index, device in enumerate(devices):
+        if cpu_only and device in gpus:
+            continue
         problem = _failure([sys.executable, "-c", f"import dfa.doctor; dfa.doctor.try_device({index})"])
         fix = (
             "update the GPU's driver"
             if runtime.is_gpu(device)
             else f"{_INSTALL_POCL}; the pocl wheel from PyPI fails on recent processors"
         )
-        results.append(_report(not problem, f"OpenCL: {runtime.describe(device)}{problem and ': ' + problem}", fix))
+        name = f"GPU {gpus.index(device)}, {runtime.describe(device)}" if device in gpus else runtime.describe(device)
+        results.append(_report(not problem, f"OpenCL: {name}{problem and ': ' + problem}", fix))
     if shutil.which("nvidia-smi") and not any("NVIDIA" in device.platform.name for device in devices):
         _report(
             False,
@@ -54,28 +58,15 @@ def check_opencl() -> bool:
 
 
 def try_device(index: int) -> None:
-    """Multiplies two small matrices with the real kernels."""
-    import numpy as np
-
-    from dfa.devices.memory import Arena
     from dfa.devices.opencl import cpu, gpu, runtime
-    from dfa.devices.ops import Matmul
+    from dfa.devices.trial import try_matmul
     from dfa.formulas.traced import Formulas
 
-    found, formulas, arena = runtime.find_devices()[index], Formulas(), Arena()
-    device = (
-        gpu.GpuDevice(found, formulas, "float32")
-        if runtime.is_gpu(found)
-        else cpu.CpuDevice(found, formulas, "float32", 1)
-    )
-    a, b, out = arena.tensor(5, [7]), arena.panelled(7, device.panels(7, 9, 5)), arena.tensor(5, [9])
-    device.allocate(arena)
-    left, right = np.arange(35).reshape(5, 7), np.arange(63).reshape(7, 9)
-    device.write(a, left)
-    device.write(b, right)
-    device.bind([Matmul(out, a, b)], 5)(0, 1, 0, 1)
-    if not np.array_equal(device.read(out), left @ right):
-        sys.exit("it multiplies wrongly")
+    found = runtime.find_devices()[index]
+    if runtime.is_gpu(found):
+        try_matmul(gpu.GpuDevice(found, Formulas(), "float32"))
+    else:
+        try_matmul(cpu.CpuDevice(found, Formulas(), "float32", 1))
 
 
 def check_mpi() -> bool:
@@ -110,11 +101,14 @@ def _failure(command: list[str]) -> str:
 def main(world: World) -> None:
     checks = {"opencl": check_opencl, "mpi": check_mpi}
     parser = Parser("doctor", __doc__)
-    parser.add_argument("--only", choices=checks, help="run one of the checks")
+    parser.add_argument("--only", choices=[*checks, "opencl:cpu"], help="run one of the checks")
     only = parser.parse_args().only
     if world.size > 1:
         raise SharedError("run the doctor without mpiexec: it starts its own")
-    results = [check() for name, check in checks.items() if only in (None, name)]
+    if only == "opencl:cpu":
+        results = [check_opencl(cpu_only=True)]
+    else:
+        results = [check() for name, check in checks.items() if only in (None, name)]
     if not all(results):
         sys.exit(1)
 

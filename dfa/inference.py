@@ -9,7 +9,7 @@ import numpy as np
 from dfa.config.settings import Settings
 from dfa.data.dataset import Arrays
 from dfa.devices.base import Array
-from dfa.devices.choose import open_device
+from dfa.devices.choose import Work, open_device
 from dfa.devices.memory import ceil_div, even_parts
 from dfa.engine.sweep import Job
 from dfa.engine.worker import Source, Worker
@@ -66,16 +66,18 @@ class Predictor:
         """One for small requests and one for large, since they suit different threads and layouts."""
         large = rows > _SMALL_BATCHES[-1]
         if large not in self._workers:
-            self._workers[large] = self._load([self._pass] if large else _SMALL_BATCHES)
+            self._workers[large] = self._load([self._pass] if large else _SMALL_BATCHES, rows)
         return self._workers[large]
 
     @cached_property
     def _lone_worker(self) -> Worker:
-        return self._load([1])
+        return self._load([1], 1)
 
-    def _load(self, sizes: Sequence[int]) -> Worker:
+    def _load(self, sizes: Sequence[int], rows: int) -> Worker:
+        """`rows` are those of the request that it is first needed for."""
         network, large = self._description.network, sizes[-1] > _SMALL_BATCHES[-1]
-        work = network.step_work(min(240, sizes[0]), trains=False) / (1 if large else _WAKING_THREADS)
+        stage = network.step_work(min(240, sizes[0]), trains=False) / (1 if large else _WAKING_THREADS)
+        work = Work(stage, rows * network.sample_work)
         jobs = [Job.forward(network, self._placement, samples, scored=False) for samples in sizes]
         device = open_device(self._world, self._settings, self._description.formulas(), work, self._say)
         worker = Worker(self._world, device, jobs, self._scaling, self._settings.transport)

@@ -110,6 +110,11 @@ class Network:
         window = self.reading(index) if index <= self.last else None
         return math.prod(window.padded) if window else 1
 
+    @property
+    def sample_work(self) -> int:
+        """Multiply-adds in one sample's forward pass."""
+        return sum(layer.inputs * layer.width * layer.positions for layer in self.layers)
+
     def step_work(self, batch: int, trains: bool) -> float:
         """Multiply-adds in an average stage of a step, with moving a weight counted as four."""
         work = sum(layer.inputs * layer.width * (batch * layer.positions + 4) for layer in self.layers)

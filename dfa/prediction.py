@@ -22,7 +22,7 @@ from dfa.runs.folder import CONFIG, DIAGNOSTICS, METRICS, SUMMARY, write_text
 from dfa.runs.model_file import ModelFile
 from dfa.training.console import Console
 
-DEVICE_SETTINGS = ("device", "kernels", "threads", "transport")
+DEVICE_SETTINGS = ("device", "gpus", "kernels", "threads", "transport")
 
 
 def predict_file(world: World, request: Namespace) -> None:

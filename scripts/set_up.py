@@ -54,22 +54,24 @@ def apt_install(package: str) -> bool:
     )
 
 
-def opencl_works() -> bool:
+def opencl_works(kind: str = "opencl:cpu") -> bool:
     local = {"OCL_ICD_VENDORS": str(POCL / "etc/OpenCL/vendors")} if POCL.exists() else {}
-    return succeeds(PYTHON, "-m", "dfa.doctor", "--only", "opencl", quiet=True, **local)
+    return succeeds(PYTHON, "-m", "dfa.doctor", "--only", kind, quiet=True, **local)
 
 
 def provide_opencl() -> None:
+    """Even beside a GPU, since short runs are faster on the CPU."""
     if opencl_works():
         return
-    print("No working OpenCL runtime: installing PoCL")
+    print("No working OpenCL runtime for the CPU: installing PoCL")
     shutil.rmtree(POCL, ignore_errors=True)
     if pip_install("py-rattler"):
         succeeds(PYTHON, "-c", INSTALL_POCL, POCL, quiet=True)
         if opencl_works():
             return
     shutil.rmtree(POCL, ignore_errors=True)
-    if not (apt_install("pocl-opencl-icd") and opencl_works()):
+    apt_install("pocl-opencl-icd")
+    if not opencl_works("opencl"):
         sys.exit(
             "error: could not install PoCL from conda-forge or with apt. Install it with your package manager, "
             "then run this again"

@@ -7,7 +7,7 @@ import numpy as np
 from dfa.devices.numpy_device import NumpyDevice
 from dfa.devices.opencl.cpu import CpuDevice
 from dfa.devices.opencl.gpu import GpuDevice
-from dfa.devices.opencl.gpu_tiles import TILES
+from dfa.devices.opencl.gpu_tiles import Gpu
 from dfa.devices.opencl.runtime import find_devices
 from dfa.engine.lowering import Learning
 from dfa.engine.sweep import Job
@@ -55,8 +55,8 @@ elif sys.argv[1] == "cpu":
     cases = [(CpuDevice(found, formulas, "float32", 1), dense, rule) for rule in ("dfa", "backprop")]
     cases.append((cases[0][0], build_network((4, 5, 4), ["conv2x3", "pool2"], 3, ["tanh"]), "dfa"))
 else:
-    cases = [(GpuDevice(found, formulas, "float32", tile), dense, "backprop") for tile in (TILES[0], TILES[-1])]
-    cases.append((GpuDevice(found, formulas, "float32", TILES[2]), dense, "dfa"))
+    cases = [(GpuDevice(found, formulas, "float32", Gpu(132, 64, 1000)), dense, "backprop")]
+    cases.append((GpuDevice(found, formulas, "float32", Gpu(2, 64, 1000)), dense, "dfa"))
 if sys.argv[1] != "bf16":
     cases.append((cases[0][0], build_network((5, 7, 1), ["conv3x3", "pool2", "conv2x3s2", 4], 3, ["tanh"]), "backprop"))
 for device, network, rule in cases:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from blocks import SMALL_CACHES, save_samples
-from helpers import assert_close, assert_identical, refuse, succeed, summary, tensors, train_here, train_many
+from helpers import assert_close, assert_identical, succeed, summary, tensors, train_here, train_many
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -79,7 +79,6 @@ def test_the_model_is_float32_and_scores_as_the_run_said():
 
 
 def test_a_run_says_what_bf16_can_do(blobs):
-    assert "needs a CPU" in refuse("dfa.train", "--precision", "bf16", "--device", "opencl:gpu")
     words = "dfa.train", "--data", blobs, "--precision", "bf16", "--device", "numpy", "--epochs", 1, "--batch-size", 32
     assert "in no layer" in succeed(*words)
     assert "in 1 of 3 layers. This device has no bf16 instructions" in succeed(*words, "--layers", "2x128")

@@ -3,6 +3,8 @@
   speedup     (the default) trains on several rank counts, against one process
   simulate    predicts the speed-up on other machines, and recommends settings
   peers       times JAX, PyTorch and scikit-learn on the same work
+  gpu         checks a GPU's results, and times it beside JAX and PyTorch
+  threads     times one process on 1, 2, 4… cores, beside JAX and PyTorch
   accuracy    trains the presets that match published results
   bf16        compares --precision bf16 with float32
   stability   trains random architectures, and measures what a delay costs
@@ -144,13 +146,32 @@ def peers(arguments: list[str]) -> None:
 
     parser = _data_parser("peers", peers.__doc__, peers.PARTS)
     parser.add_argument("--cifar10", default="cifar10", metavar="NAME|PATH")
-    parser.add_argument(
-        "--device", default="opencl:cpu", choices=["opencl:cpu", "opencl:gpu"], help="a GPU is timed beside CUDA"
-    )
     given = vars(parser.parse_args(arguments))
-    path = jobs.result_path(given["out"], given["name"] + "-gpu" * (given["device"] == "opencl:gpu"))
+    path = jobs.result_path(given["out"], given["name"])
     result = peers.run(path, _saved(path), _take(given, "parts", one_of(peers.PARTS)), given)
     _finish(path, "peers", result, peers_table.tables(result))
+
+
+def gpu(arguments: list[str]) -> None:
+    from dfa.bench import gpu, gpu_table, jobs
+    from dfa.config.values import one_of
+
+    parser = _data_parser("gpu", gpu.__doc__, gpu.PARTS)
+    parser.add_argument("--cifar10", default="cifar10", metavar="NAME|PATH")
+    given = vars(parser.parse_args(arguments))
+    path = jobs.result_path(given["out"], given["name"], gpu.card().name)
+    result = gpu.run(path, _saved(path), _take(given, "parts", one_of(gpu.PARTS)), given)
+    _finish(path, "gpu", result, gpu_table.tables(result))
+
+
+def threads(arguments: list[str]) -> None:
+    from dfa.bench import jobs, threads
+
+    parser = _data_parser("threads", threads.__doc__)
+    parser.add_argument("--cifar10", default="cifar10", metavar="NAME|PATH")
+    given = vars(parser.parse_args(arguments))
+    result = threads.measure(given)
+    _finish(jobs.result_path(given["out"], given["name"]), "threads", result, threads.as_table(result))
 
 
 def accuracy(arguments: list[str]) -> None:
@@ -221,9 +242,8 @@ def interfaces(arguments: list[str]) -> None:
 def main(world: World) -> None:
     if world.size > 1:
         raise SharedError("run dfa.bench without mpiexec: it launches its own jobs")
-    modes = {
-        mode.__name__: mode for mode in (speedup, simulate, peers, accuracy, bf16, stability, gestures, interfaces)
-    }
+    every = speedup, simulate, peers, gpu, threads, accuracy, bf16, stability, gestures, interfaces
+    modes = {mode.__name__: mode for mode in every}
     arguments = sys.argv[1:]
     modes[arguments.pop(0) if arguments and arguments[0] in modes else "speedup"](arguments)
 

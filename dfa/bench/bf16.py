@@ -5,9 +5,8 @@ from typing import Any
 
 from dfa import machine
 from dfa.bench import accuracy, jobs
-from dfa.bench.contestants import process
 from dfa.bench.contestants.base import Task
-from dfa.bench.contestants.process import Entry
+from dfa.bench.contestants.process import Entry, Processes
 from dfa.bench.markdown import microseconds, table
 from dfa.bench.race import OURS, ROUNDS, Race
 from dfa.bench.workloads import RULES, STANDARD, drawn, samples_for
@@ -19,13 +18,13 @@ LARGE = 500_000
 
 
 def measure(sources: Mapping[str, str]) -> dict[str, Any]:
-    race, steps = Race("opencl:cpu"), {}
+    processes, steps = Processes(), {}
     for workload in [each for each in (*STANDARD, *drawn()) if each.network.parameters >= LARGE]:
         print("timing", workload, flush=True)
         data = samples_for(workload, sources)
         tasks = [Task(workload, rule, *data, ROUNDS + 2, workload.rate) for rule in RULES]
-        steps[str(workload)] = {task.rule: _step_times(race, task) for task in tasks}
-    race.processes.close()
+        steps[str(workload)] = {task.rule: _step_times(processes, task) for task in tasks}
+    processes.close()
     variants = {name: {"precision": name} for name in PRECISIONS}
     return {
         "instructions": machine.has_feature("avx512_bf16"),
@@ -34,17 +33,14 @@ def measure(sources: Mapping[str, str]) -> dict[str, Any]:
     }
 
 
-def _step_times(race: Race, task: Task) -> list[float]:
+def _step_times(processes: Processes, task: Task) -> list[float]:
     """The best of some rounds, in which the precisions take turns."""
-    field = [Entry(OURS, "dfa", f"{race.device} {name}", len(machine.usable_cores())) for name in PRECISIONS]
-    counts = {entry: race.enter(entry, task) for entry in field}
-    rounds = [
-        [race.processes.call(entry, process.time_epoch, task.rule, 1 + turn) / counts[entry] for entry in field]
-        for turn in range(ROUNDS)
-    ]
-    for entry in field:
-        race.processes.call(entry, process.leave, task.rule)
-    return [min(times) for times in zip(*rounds, strict=True)]
+    field = [Entry(OURS, "dfa", f"opencl:cpu {name}", len(machine.usable_cores())) for name in PRECISIONS]
+    race = Race.on_cpu(processes, task, field)
+    for _ in range(ROUNDS):
+        race.run_round()
+    race.leave()
+    return [min(times) for times in race.times.values()]
 
 
 def as_table(result: Mapping[str, Any]) -> str:

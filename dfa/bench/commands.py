@@ -22,12 +22,10 @@ RECIPES: dict[str, dict[str, Any]] = {
 """Of the recipes tried, the least work to reach 97.6% on a validation split. Adam, with warm-up and linear decay."""
 
 
-def time_commands(mnist: str, device: str) -> list[dict[str, Any]]:
+def time_commands(mnist: str) -> list[dict[str, Any]]:
     """The first run of each finds empty compiler caches. The best of two more is its warm time."""
     clean_environment()
-    field = [
-        (entry, rule) for rule in RECIPES for entry in entries(rule, device) if entry.name not in (NUMPY, ONE_CORE)
-    ]
+    field = [(entry, rule) for rule in RECIPES for entry in entries(rule) if entry.name not in (NUMPY, ONE_CORE)]
     most = max(entry.cores for entry, _ in field)
     field = [
         (entry, rule) for entry, rule in field if entry.cores == most and not entry.variant.endswith("1") or most == 1

@@ -1,5 +1,6 @@
 """Runs the product's own commands as a user would."""
 
+import importlib.metadata
 import json
 import re
 import subprocess
@@ -46,15 +47,26 @@ def train(
         return folder.summary(), folder.metrics()
 
 
+def peer_versions(*names: str) -> dict[str, str]:
+    try:
+        return {name: importlib.metadata.version(name) for name in (*names, "numpy")}
+    except importlib.metadata.PackageNotFoundError as error:
+        raise DfaError(
+            f"{error.name} is not installed. Install the `peers` extra: DFA_EXTRAS=peers scripts/run ..."
+        ) from None
+
+
 def hardware() -> str:
     """Virtual machines give one name to several generations of processor, so the vectors are named too."""
     parts = machine.processor_name(), machine.vector_extension(), f"{len(machine.usable_cores())} cores"
     return ", ".join(filter(None, parts))
 
 
-def result_path(out: str | None, name: str) -> Path:
+def result_path(out: str | None, name: str, gpu: str = "") -> Path:
     """Results are kept by hardware, so that one machine's never replace another's."""
-    slug = re.sub(r"[^a-z0-9.]+", "-", re.sub(r"\(r\)|\(tm\)|processor|cpu", "", hardware().lower())).strip("-")
+    slug = re.sub(r"[^a-z0-9.]+", "-", re.sub(r"\(r\)|\(tm\)|processor|cpu", "", (gpu or hardware()).lower())).strip(
+        "-"
+    )
     folder = Path(out or f"results/{slug}")
     folder.mkdir(parents=True, exist_ok=True)
     return folder / f"{name}.json"

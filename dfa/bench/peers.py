@@ -1,6 +1,5 @@
 """Times this trainer beside JAX, PyTorch and scikit-learn: the same data, network, batch and optimizer, in float32."""
 
-import importlib.metadata
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -13,23 +12,16 @@ from dfa.bench import jobs
 from dfa.bench.commands import time_commands
 from dfa.bench.contestants import process
 from dfa.bench.contestants.base import Task
-from dfa.bench.race import OURS, Race, entries
+from dfa.bench.race import OURS, CpuRaces, entries
 from dfa.bench.workloads import CONVOLUTIONAL, RULES, STANDARD, Workload, drawn, real_data, samples_for
 from dfa.devices.base import Array
-from dfa.errors import DfaError
 
 PARTS = ("standard", "drawn", "convolution", "sweeps", "commands", "pipeline")
-_LIBRARIES = ("jax", "torch", "scikit-learn")
 
 
 def run(path: Path, saved: dict[str, Any], parts: Sequence[str], request: Mapping[str, Any]) -> dict[str, Any]:
-    try:
-        versions = {name: importlib.metadata.version(name) for name in (*_LIBRARIES, "numpy")}
-    except importlib.metadata.PackageNotFoundError as error:
-        raise DfaError(
-            f"{error.name} is not installed. Install the `peers` extra: DFA_EXTRAS=peers scripts/run ..."
-        ) from None
-    race = Race(request["device"])
+    versions = jobs.peer_versions("jax", "torch", "scikit-learn")
+    race = CpuRaces()
 
     def steps(workload: Workload, rules: Sequence[str]) -> dict[str, Any]:
         print("timing", workload, flush=True)
@@ -40,7 +32,7 @@ def run(path: Path, saved: dict[str, Any], parts: Sequence[str], request: Mappin
         "drawn": lambda: [steps(workload, ["dfa"]) for workload in drawn()],
         "convolution": lambda: [steps(CONVOLUTIONAL, RULES)],
         "sweeps": lambda: _sweeps(race, *real_data(request["mnist"])),
-        "commands": lambda: time_commands(request["mnist"], request["device"]),
+        "commands": lambda: time_commands(request["mnist"]),
         "pipeline": lambda: _pipeline(request["mnist"]),
     }
     result = saved | {"versions": versions}
@@ -51,13 +43,9 @@ def run(path: Path, saved: dict[str, Any], parts: Sequence[str], request: Mappin
     return result
 
 
-def _sweeps(race: Race, images: Array, labels: Array) -> dict[str, list[dict[str, Any]]]:
+def _sweeps(race: CpuRaces, images: Array, labels: Array) -> dict[str, list[dict[str, Any]]]:
     """DFA with Adam at batch 64, in the libraries that need no long compilation."""
-    field = [
-        entry
-        for entry in entries("dfa", race.device)
-        if entry.name in (OURS, "JAX", "PyTorch eager") or entry.library == "cuda"
-    ]
+    field = [entry for entry in entries("dfa") if entry.name in (OURS, "JAX", "PyTorch eager")]
 
     def point(size: int, hidden: Sequence[int], steps: int, whole: bool = False) -> dict[str, Any]:
         workload, rows = Workload((784, *hidden, 10), 64, "adam", "mnist"), np.arange(64 * steps) % len(labels)

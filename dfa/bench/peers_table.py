@@ -7,7 +7,7 @@ from typing import Any
 from dfa.bench import jobs
 from dfa.bench.commands import TARGET
 from dfa.bench.markdown import microseconds, table
-from dfa.bench.race import ONE_CORE, OURS, peers_of
+from dfa.bench.race import ONE_CORE, OURS, lead
 
 Row = Mapping[str, Any]
 
@@ -38,10 +38,6 @@ def tables(result: Row) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _lead(times: dict[str, float]) -> float:
-    return min(peers_of(times).values()) / times[OURS]
-
-
 def _steps(rows: Sequence[Row], rule: str) -> str:
     names = [name for name in rows[0]["step"][rule] if name != ONE_CORE]
 
@@ -49,10 +45,10 @@ def _steps(rows: Sequence[Row], rule: str) -> str:
         times = row["step"][rule]
         arithmetic = row["flop"][rule] / times[OURS] / (row["core_flop_limit"] * row["cores"])
         shares = f"{arithmetic:.0%}", f"{row['bytes'] / times[OURS] / row['bandwidth_limit']:.0%}"
-        leads = f"**{_lead(times):.2f}x**", f"{_lead(row['median_step'][rule]):.2f}x"
+        leads = f"**{lead(times):.2f}x**", f"{lead(row['median_step'][rule]):.2f}x"
         return row["workload"], *(microseconds(times[name]) for name in names), *leads, *shares
 
-    means = (f"{geometric_mean(_lead(row[key][rule]) for row in rows):.2f}x" for key in ("step", "median_step"))
+    means = (f"{geometric_mean(lead(row[key][rule]) for row in rows):.2f}x" for key in ("step", "median_step"))
     header = "Network, batch, optimizer", *names, "Lead", "Lead by medians", "Of FMA limit", "Of bandwidth limit"
     return table(
         header, [*map(cells, rows), *[["Geometric mean", *[""] * len(names), *means, "", ""]] * (len(rows) > 1)]
@@ -90,7 +86,7 @@ def _prediction(rows: Sequence[Row]) -> str:
             row["workload"].split(",")[0],
             f"{int(count):,}",
             *(microseconds(times[name]) for name in names),
-            f"**{_lead(times):.2f}x**",
+            f"**{lead(times):.2f}x**",
             f"{int(count) / times[OURS]:,.0f}",
         ]
         for row in rows

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from statistics import median
 from typing import Any
@@ -22,14 +23,10 @@ SETTLE = 0.03  # seconds for the last contestant's threads to stop spinning
 TURN = 0.08  # seconds that a turn should last
 
 
-def entries(rule: str, device: str) -> list[Entry]:
-    cores = len(machine.usable_cores())
+def entries(rule: str) -> list[Entry]:
+    """On a CPU."""
+    device, cores = "opencl:cpu", len(machine.usable_cores())
     counts = sorted({1, cores})
-    if device == "opencl:gpu":
-        return [
-            Entry(OURS, "dfa", device, cores),
-            *(Entry(f"PyTorch CUDA {mode}", "cuda", mode, cores) for mode in ("eager", "graph")),
-        ]
     return [
         Entry(OURS, "dfa", device, cores),
         *(Entry("JAX", "jax", layout, count) for layout in ("in-out", "out-in") for count in counts),
@@ -49,8 +46,65 @@ def peers_of(times: dict[str, float]) -> dict[str, float]:
 
 
 class Race:
-    def __init__(self, device: str) -> None:
-        self.device, self.processes, self._limits = device, Processes(), CoreLimits()
+    """Contestants that take turns at one task."""
+
+    def __init__(self, processes: Processes, task: Task, steps: Mapping[Entry, int]) -> None:
+        """Each contestant gets an epoch of so many steps, and is warmed up on it."""
+        self._processes, self._rule, self._steps = processes, task.rule, steps
+        self.times: dict[Entry, list[float]] = {entry: [] for entry in steps}
+        """Seconds a step, in each round."""
+
+        def enter(entry: Entry) -> None:
+            rows = steps[entry] * task.workload.batch
+            processes.call(entry, process.enter, replace(task, images=task.images[:rows], labels=task.labels[:rows]))
+            processes.call(entry, process.time_epoch, task.rule, 0)
+
+        # Peers compile side by side. We go alone, since our threads would back off from a busy machine.
+        with ThreadPoolExecutor(len(machine.usable_cores())) as pool:
+            list(pool.map(enter, [entry for entry in steps if entry.library != "dfa"]))
+        for entry in steps:
+            if entry.library == "dfa":
+                enter(entry)
+
+    @staticmethod
+    def on_cpu(processes: Processes, task: Task, field: Iterable[Entry]) -> Race:
+        """With as many steps as fill a turn."""
+        workload, steps = task.workload, {}
+        work = workload.flop(task.rule) / 2e11 + workload.moved_bytes() / 5e10
+        for entry in field:
+            guess = work + (5e-6 if entry.name == OURS else 4e-5)
+            guess *= 4 if entry.library == "sklearn" or entry.name == NUMPY else 1
+            steps[entry] = min(task.steps, max(4, int(TURN / guess)))
+        return Race(processes, task, steps)
+
+    def run_round(self, field: Iterable[Entry] | None = None) -> None:
+        for entry in self.times if field is None else field:
+            time.sleep(SETTLE)
+            seconds = self._processes.call(entry, process.time_epoch, self._rule, 1 + len(self.times[entry]))
+            self.times[entry].append(seconds / self._steps[entry])
+
+    def leave(self) -> None:
+        for entry in self.times:
+            self._processes.call(entry, process.leave, self._rule)
+
+    def best(self, summary: Callable[[list[float]], float] = min) -> dict[str, float]:
+        """Each library's time at its best setting."""
+        return _by_name(self.times, summary)
+
+    def settings(self) -> dict[str, float]:
+        return {f"{e.name}: {e.variant}, {e.cores} cores": min(seconds) for e, seconds in self.times.items()}
+
+
+def lead(times: dict[str, float]) -> float:
+    """Ours over the fastest peer."""
+    return min(peers_of(times).values()) / times[OURS]
+
+
+class CpuRaces:
+    """Times all libraries on this machine's cores, beside what those can do at best."""
+
+    def __init__(self) -> None:
+        self.processes, self._limits = Processes(), CoreLimits()
 
     def steps(
         self, workload: Workload, images: Array, labels: Array, rules: Iterable[str], predicts: bool = False
@@ -62,25 +116,18 @@ class Race:
             task = Task(workload, rule, images, labels, ROUNDS + 2, workload.rate)
             field = [
                 entry
-                for entry in entries(rule, self.device)
-                if entry.library in workload.libraries and not (workload.convolutions and entry.name == NUMPY)
+                for entry in entries(rule)
+                if not (workload.convolutions and (entry.name == NUMPY or entry.library == "sklearn"))
             ]
-            counts = {entry: self.enter(entry, task) for entry in field}
-            times: dict[Entry, list[float]] = {entry: [] for entry in field}
+            race = Race.on_cpu(self.processes, task, field)
             for turn in range(ROUNDS):
                 limits.append(self._limits.flop_a_second())
-                for entry in _contenders(times) if turn >= 2 else field:
-                    time.sleep(SETTLE)
-                    times[entry].append(self.processes.call(entry, process.time_epoch, rule, 1 + turn) / counts[entry])
-            row["step"][rule], row["median_step"][rule] = _by_name(times, min), _by_name(times, median)
-            row["settings"][rule] = {
-                f"{e.name}: {e.variant}, {e.cores} cores": min(seconds) for e, seconds in times.items()
-            }
-            row["flop"][rule] = workload.flop(rule)
+                race.run_round(_contenders(race.times) if turn >= 2 else field)
+            row["step"][rule], row["median_step"][rule] = race.best(), race.best(median)
+            row["settings"][rule], row["flop"][rule] = race.settings(), workload.flop(rule)
             if predicts and rule == "dfa":
                 row["prediction"] = {str(rows): self._prediction(field, images[:rows]) for rows in (1, 10_000)}
-            for entry in field:
-                self.processes.call(entry, process.leave, rule)
+            race.leave()
         traffic = self._limits.bytes_a_second(workload.moved_bytes() // 2 // cores) * cores
         return row | {
             "core_flop_limit": max(limits),
@@ -88,17 +135,6 @@ class Race:
             "bytes": workload.moved_bytes(),
             "bandwidth_limit": traffic,
         }
-
-    def enter(self, entry: Entry, task: Task) -> int:
-        """Gives a contestant as many steps as fill a turn, and warms it up. Returns that number."""
-        workload = task.workload
-        guess = workload.flop(task.rule) / 2e11 + workload.moved_bytes() / 5e10 + (5e-6 if entry.name == OURS else 4e-5)
-        guess *= 4 if entry.library == "sklearn" or entry.name == NUMPY else 1
-        steps = min(task.steps, max(4, int(TURN / guess)))
-        rows = steps * workload.batch
-        self.processes.call(entry, process.enter, replace(task, images=task.images[:rows], labels=task.labels[:rows]))
-        self.processes.call(entry, process.time_epoch, task.rule, 0)
-        return steps
 
     def _prediction(self, field: list[Entry], images: Array) -> dict[str, float]:
         times: dict[Entry, list[float]] = {

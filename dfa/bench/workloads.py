@@ -41,10 +41,6 @@ class Workload:
         return build_network(self.shape, self.layers, self.sizes[-1], ["relu"])
 
     @property
-    def libraries(self) -> tuple[str, ...]:
-        return ("dfa", "jax", "torch", "cuda", "sklearn")[: 4 if self.convolutions else 5]
-
-    @property
     def rate(self) -> float:
         return 0.02 if self.optimizer == "sgd" and self.data != "random" else 1e-3
 

@@ -118,7 +118,10 @@ class Settings:
     placement: str = _choice("paper", ("paper", "balanced"), "a slice a rank when ranks allow, or always equal shares")
     transport: str = _choice("auto", ("auto", "messages"), "auto uses an MPI shared-memory window where it can")
 
-    device: str = _choice("auto", DEVICES, "auto prefers OpenCL")
+    device: str = _choice("auto", DEVICES, "auto takes a GPU for a long run, and otherwise the CPU")
+    gpus: tuple[int, ...] | None = _setting(
+        None, parse.list_of(parse.integer(0)), "N[,N…]", "use these GPUs, as dfa.doctor numbers them"
+    )
     kernels: str = _choice(
         "auto", ("auto", "cpu", "gpu"), "the OpenCL kernels' shape; gpu also runs on a CPU, for tests"
     )
@@ -149,6 +152,7 @@ class Settings:
             ),
             "--redraw-validation and --patience need --validation above 0": (self.redraw_validation or self.patience)
             and not self.validation,
+            f"--gpus cannot go with --device {self.device}": self.gpus and self.device in ("opencl:cpu", "numpy"),
         }
         for message, applies in conflicts.items():
             if applies:

@@ -1,51 +1,65 @@
 """Picks a rank's device. A runtime is trusted only once it has run a kernel."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
+from typing import NamedTuple
 
 from dfa.config.settings import Settings
 from dfa.devices.base import Device
+from dfa.devices.trial import try_matmul
 from dfa.errors import DfaError
 from dfa.formulas.traced import Formulas
 from dfa.parallel.world import World
 
 WORK_A_THREAD = 100_000
 """Multiply-adds between two meetings of the threads that make one more thread pay."""
-WORK_A_GPU_LAUNCH = 20_000_000
-"""Multiply-adds that a few CPU cores do in the time that Python takes to launch a layer's GPU kernels."""
+WORTH_COMPILING = 3e11
+"""Multiply-adds that take a few cores as long as a GPU's program takes to compile: some seconds."""
+WORTH_A_GPU_STAGE = 1e6
+"""Multiply-adds that a few cores do while a GPU gets through its shortest stage: some microseconds."""
+WORTH_A_GPU_MESSAGE = 1e8
+"""The same for the time that ranks take to copy a message from one GPU context to another."""
 
 
-def open_device(
-    world: World, settings: Settings, formulas: Formulas, work: float, say: Callable[[str], None]
-) -> Device:
-    """`work` is the multiply-adds in an average layer's step.
+class Work(NamedTuple):
+    """In multiply-adds."""
 
-    One rank on each host compiles first, for the others' cache.
-    """
-    threads = settings.threads or max(1, min(world.own_cores, int(work // WORK_A_THREAD)))
-    turn = world.neighbours.index(world.rank)
+    stage: float = 0
+    """Of an average layer's step."""
+    total: float = 0
+    """Of the whole run, or request."""
+
+    def suits_gpu(self, ranks: int) -> bool:
+        return self.total >= WORTH_COMPILING and self.stage >= (WORTH_A_GPU_MESSAGE if ranks > 1 else WORTH_A_GPU_STAGE)
+
+
+def open_device(world: World, settings: Settings, formulas: Formulas, work: Work, say: Callable[[str], None]) -> Device:
+    """One rank on each host compiles first, for the others' cache."""
 
     def open_own() -> Device:
         if settings.device != "numpy":
             try:
-                return _open_opencl(settings, formulas, threads, turn, work >= WORK_A_GPU_LAUNCH, world.size > 1)
+                return _open_opencl(world, settings, formulas, threads, work.suits_gpu(world.size), say)
             except DfaError as error:
-                if settings.device != "auto":
+                if settings.device != "auto" or settings.gpus:
                     raise
                 say(f"note     falling back to NumPy, which is several times slower: {error}")
         from dfa.devices.numpy_device import NumpyDevice
 
         return NumpyDevice(formulas, settings.precision, threads)
 
-    first = world.attempt(lambda: open_own() if turn == 0 else None)
+    threads = settings.threads or max(1, min(world.own_cores, int(work.stage // WORK_A_THREAD)))
+    first = world.attempt(lambda: open_own() if world.rank == world.neighbours[0] else None)
     return world.attempt(lambda: first or open_own())
 
 
 def _open_opencl(
-    settings: Settings, formulas: Formulas, threads: int, turn: int, prefer_gpu: bool, shared: bool
+    world: World, settings: Settings, formulas: Formulas, threads: int, prefer_gpu: bool, say: Callable[[str], None]
 ) -> Device:
-    if shared:  # other ranks need the remaining cores
+    if world.size > 1:  # other ranks need the remaining cores
         os.environ.setdefault("POCL_DEVICES", "pthread basic" if threads > 1 else "basic")
         for name in "POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT":
             os.environ.setdefault(name, str(threads))
@@ -53,22 +67,28 @@ def _open_opencl(
     from dfa.devices.opencl.cpu import CpuDevice
     from dfa.devices.opencl.gpu import GpuDevice
 
-    found = runtime.find_devices()
-    gpus = [device for device in found if runtime.is_gpu(device)]
-    gpus = gpus[turn % len(gpus) :] + gpus[: turn % len(gpus)] if gpus else []
+    found, turn = runtime.find_devices(), world.neighbours.index(world.rank)
+    gpus = runtime.gpus_for(turn, found, settings.gpus)
     cpus = [device for device in found if not runtime.is_gpu(device)]
     cpus.sort(key=lambda device: (not runtime.is_pocl(device), runtime.is_inline(device) != (threads == 1)))
     kinds = {"opencl:cpu": cpus, "opencl:gpu": gpus}
-    wanted = settings.device
-    problems = []
-    for device in kinds.get(wanted, gpus + cpus if prefer_gpu else cpus + gpus):
+    wanted = "opencl:gpu" if settings.gpus else settings.device
+    problems: list[str] = []
+    for candidate in kinds.get(wanted, gpus + cpus if prefer_gpu else cpus + gpus):
+        device: Device
         try:
-            if runtime.is_gpu(device) if settings.kernels == "auto" else settings.kernels == "gpu":
-                return GpuDevice(device, formulas, settings.precision)
-            with nullcontext() if turn else runtime.sole_compiler():
-                return CpuDevice(device, formulas, settings.precision, threads)
+            if runtime.is_gpu(candidate) if settings.kernels == "auto" else settings.kernels == "gpu":
+                device = GpuDevice(candidate, formulas, settings.precision)
+                try_matmul(device)
+            else:
+                with nullcontext() if turn else runtime.sole_compiler():
+                    device = CpuDevice(candidate, formulas, settings.precision, threads)
         except (DfaError, runtime.cl.Error) as error:
             problems.append(str(error))
+            continue
+        if problems:
+            say(f"note     falling back to {device.name}: {problems[0]}")
+        return device
     kind = wanted.removeprefix("opencl:").upper() + " " if wanted in kinds else ""
     raise DfaError(
         f"{problems[0] if problems else f'no OpenCL {kind}device was found'}. `python -m dfa.doctor` names the fix"

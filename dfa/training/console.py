@@ -55,9 +55,8 @@ class Console:
             f"rule     {rule}, {settings.optimizer} at {rate} ({settings.lr_schedule}), "
             f"batch {schedule.batch}{pipeline}"
         )
-        for device in dict.fromkeys(
-            world.gather_all(f"{worker.device.name}, {_count(worker.device.threads, 'thread')} a rank")
-        ):
+        threads = f", {_count(worker.device.threads, 'thread')} a rank" if worker.device.shares_memory else ""
+        for device in dict.fromkeys(world.gather_all(worker.device.name + threads)):
             self.say(f"device   {device}")
         if rounded := run.training.learning.rounded:
             slow = not all(world.gather_all(worker.device.has_bf16))

@@ -24,8 +24,8 @@ from dfa.training.stopping import OUT_OF_TIME, Stopping
 from dfa.training.summary import summarise
 
 CHANGEABLE = {
-    "epochs", "patience", "data", "test_data", "micro_batches", "placement", "transport", "device", "kernels",
-    "threads", "checkpoint_seconds", "max_seconds", "diagnostics", "trace",
+    "epochs", "patience", "data", "test_data", "micro_batches", "placement", "transport", "device", "gpus",
+    "kernels", "threads", "checkpoint_seconds", "max_seconds", "diagnostics", "trace",
 }  # fmt: skip
 """What a resumed run may do differently. The data may have moved, but must be the same."""
 
@@ -85,6 +85,8 @@ def _resumed_settings(folder: RunFolder, changes: Mapping[str, Any]) -> Settings
                 f"a resumed run keeps its {flag(name)}, which is {as_text(saved)}. To change it, "
                 f"start a new run; --init {folder.path} takes these weights along"
             )
+    if "device" in changes:  # the saved GPUs were a part of the saved choice
+        changes = {"gpus": None, **changes}
     own_start = {"init": str(folder.path / INIT)} if (folder.path / INIT).exists() else {}
     return replace(settings, **{**changes, **own_start})
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from dfa.bench import gpu_profile
 from dfa.bench.contestants.base import Contestant, Task
 from dfa.config.settings import Settings
 from dfa.data.preparation import prepare
@@ -49,6 +50,9 @@ class Ours(Contestant):
             self._run.worker.device.finish()
 
         return run
+
+    def stage_times(self) -> list[dict[str, object]]:
+        return gpu_profile.stage_times(self._run)
 
     def predictor(self, images: Array) -> Callable[[], Array]:
         worker = self._run.worker

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import multiprocessing
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from time import perf_counter
@@ -47,19 +48,24 @@ def confine(cores: int) -> None:
 def clean_environment() -> None:
     for name in [name for name in os.environ if name.startswith("OPENBLAS_")]:
         del os.environ[name]
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX would take most of a GPU's memory
 
 
 class Processes:
-    """One process for each library and core count. Only one of them works at a time."""
+    """One process for each library and core count. Only one of them works while any is timed."""
 
-    def __init__(self) -> None:
+    def __init__(self, gpu: bool = False) -> None:
         clean_environment()
+        if not gpu:
+            os.environ["JAX_PLATFORMS"] = "cpu"
         self._pools: dict[tuple[str, int], ProcessPoolExecutor] = {}
+        self._starting = threading.Lock()
 
     def call(self, entry: Entry, function: Callable[..., Any], *arguments: Any) -> Any:
         key = entry.library, entry.cores
-        if key not in self._pools:
-            self._pools[key] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), confine, (entry.cores,))
+        with self._starting:
+            if key not in self._pools:
+                self._pools[key] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), confine, (entry.cores,))
         return self._pools[key].submit(function, entry, *arguments).result()
 
     def close(self) -> None:
@@ -86,6 +92,17 @@ def time_epoch(entry: Entry, rule: str, epoch: int) -> float:
     began = perf_counter()
     run()
     return perf_counter() - began
+
+
+def flop_a_second(entry: Entry) -> float:
+    """The most that all of this process's cores can do together."""
+    from dfa.devices.opencl.limits import CoreLimits
+
+    return CoreLimits(entry.cores).flop_a_second()
+
+
+def ask(entry: Entry, rule: str, method: str) -> Any:
+    return getattr(_entered[entry, rule], method)()
 
 
 def time_prediction(entry: Entry, rule: str, images: Array) -> float:

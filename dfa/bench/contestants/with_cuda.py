@@ -54,3 +54,19 @@ class Cuda(Torch):
             torch.cuda.synchronize()
 
         return run
+
+    def matmul_rates(self) -> dict[str, float]:
+        """The card's FLOP a second in one large product of random matrices."""
+        size, rates = 8192, {}
+        for name, dtype in ("float32", torch.float32), ("bf16", torch.bfloat16):
+            a, b = torch.randn(2, size, size, dtype=dtype, device="cuda")
+            times = []
+            for _ in range(6):
+                began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+                began.record()
+                torch.mm(a, b)
+                ended.record()
+                torch.cuda.synchronize()
+                times.append(began.elapsed_time(ended) / 1e3)
+            rates[name] = 2 * size**3 / min(times)
+        return rates

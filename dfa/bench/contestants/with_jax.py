@@ -37,7 +37,9 @@ class Jax(Contestant):
         self._feedback = [jnp.array(matrix.T) for matrix in task.feedback()]
         self._inputs = task.scaled(task.images)
         self._scan = jax.jit(
-            lambda state, b, xs: jax.lax.scan(partial(self._step, b), state, xs, unroll=4 if "unrolled" in words else 1),
+            lambda state, b, xs: jax.lax.scan(
+                partial(self._step, b), state, xs, unroll=4 if "unrolled" in words else 1
+            ),
             donate_argnums=0,
             compiler_options=_GRAPHS if "graph" in words else None,
         )

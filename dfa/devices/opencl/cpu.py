@@ -43,7 +43,9 @@ class CpuDevice(OpenclDevice):
         ]
         self._records: list[tuple[int, ...]] = []
         self._kernel = self._build(
-            kernel_text("cpu_vectors.cl", *matmuls, "cpu_pooled.cl", "cpu_rows.cl", "cpu_team.cl", "cpu_mail.cl", "cpu.cl"),
+            kernel_text(
+                "cpu_vectors.cl", *matmuls, "cpu_pooled.cl", "cpu_rows.cl", "cpu_team.cl", "cpu_mail.cl", "cpu.cl"
+            ),
             "run",
             WIDTH=self._shape.width,
             PANEL=self._shape.panel,

@@ -17,9 +17,11 @@ from dfa.devices.opencl.gpu_tiles import Gpu
 from dfa.devices.opencl.records import pack_launch
 from dfa.devices.opencl.runtime import cl, compiling_many_barriers, is_gpu, is_pocl, nvidia_generation
 from dfa.devices.ops import Op
+from dfa.errors import DfaError
 from dfa.formulas.traced import Formulas
 
 _VOLTA, _AMPERE = 7, 8
+_POCL_WITH_MANY_BARRIERS = 4
 _TEAM_COUNTERS = 128
 _SPARE_LOCAL_BYTES = 64  # NVIDIA's runtime keeps a few for itself
 _FILLED_AT_ONCE = 1 << 30  # NVIDIA's fill fails from 2 GiB
@@ -38,6 +40,8 @@ class GpuDevice(OpenclDevice):
     def __init__(self, device: cl.Device, formulas: Formulas, precision: str, plan_for: Gpu | None = None) -> None:
         """`plan_for` is for tests, which run a large GPU's plans on whatever is at hand."""
         super().__init__(device, formulas, precision)
+        if is_pocl(device) and int(device.driver_version.partition(".")[0]) < _POCL_WITH_MANY_BARRIERS:
+            raise DfaError(f"the GPU kernels need PoCL {_POCL_WITH_MANY_BARRIERS} or later")
         if not is_gpu(device):
             self.name += " with the GPU kernels"
         generation, size = nvidia_generation(device), self.dtype.itemsize
@@ -111,7 +115,7 @@ class GpuDevice(OpenclDevice):
             kernel.set_arg(7, self._counters)
             limits = first_tick, end_tick, first_step, end_step
             if self.resident:
-                launch(min(max(jobs), self._device.max_compute_units), stages, *limits, 0)
+                launch(min(max(jobs), self.gpu.units), stages, *limits, 0)
             else:
                 for tick in range(first_tick - lead, end_tick):
                     for stage in stages:
@@ -132,5 +136,7 @@ class GpuDevice(OpenclDevice):
     def _zeros(self, size: int) -> cl.Buffer:
         buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
         for first in range(0, size, _FILLED_AT_ONCE):
-            cl.enqueue_fill_buffer(self._queue, buffer, np.int32(0), first, min(_FILLED_AT_ONCE, size - first)).wait()
+            cl.enqueue_fill_buffer(
+                self._queue, buffer, np.zeros(1, np.int32), first, min(_FILLED_AT_ONCE, size - first)
+            ).wait()
         return buffer

@@ -8,9 +8,33 @@ MEETING = 1200
 ENTRIES = 350
 
 WEIGHTS = {
-    Method.DIRECT: dict(job=400, turns=250, products=0.6, reads=1.0, traffic=0.008, meets=120, slices=5, finishing=0.5, stored=0.012),
-    Method.STAGED: dict(job=600, turns=40, products=0.6, reads=0.4, copies=0.5, traffic=0.005, meets=120, slices=5, finishing=0.5, stored=0.012),
-    Method.TENSOR: dict(job=600, turns=40, products=0.1, reads=1.0, copies=0.5, traffic=0.008, meets=120, slices=5, finishing=0.5, stored=0.012),
+    Method.DIRECT: dict(
+        job=400, turns=250, products=0.6, reads=1.0, traffic=0.008, meets=120, slices=5, finishing=0.5, stored=0.012
+    ),
+    Method.STAGED: dict(
+        job=600,
+        turns=40,
+        products=0.6,
+        reads=0.4,
+        copies=0.5,
+        traffic=0.005,
+        meets=120,
+        slices=5,
+        finishing=0.5,
+        stored=0.012,
+    ),
+    Method.TENSOR: dict(
+        job=600,
+        turns=40,
+        products=0.1,
+        reads=1.0,
+        copies=0.5,
+        traffic=0.008,
+        meets=120,
+        slices=5,
+        finishing=0.5,
+        stored=0.012,
+    ),
     Method.ADD_PARTS: dict(job=700, slices=5, stored=0.012),
 }
 

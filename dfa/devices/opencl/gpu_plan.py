@@ -165,7 +165,9 @@ class Planner:
         product, tile = self._products[node.op], option.tile
         out, a, b, start, side = self._offsets(node)
         if not node.split:
-            return [Work([Call(MatmulRoutine(product, tile), node, (out, a, b, start, side))], option.jobs, option.time)]
+            return [
+                Work([Call(MatmulRoutine(product, tile), node, (out, a, b, start, side))], option.jobs, option.time)
+            ]
         partial, adding = _halves(product, tile.parts)
         adder = adding_tile(adding, self._gpu)
         sums = self._scratch

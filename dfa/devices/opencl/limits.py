@@ -1,4 +1,4 @@
-"""Measures the most that one CPU core can compute and move."""
+"""Measures the most that CPU cores can compute and move."""
 
 from time import perf_counter
 
@@ -11,8 +11,9 @@ _CHAINS = 12
 
 
 class CoreLimits:
-    def __init__(self) -> None:
-        device = min(find_devices(), key=lambda device: (is_gpu(device), not is_inline(device)))
+    def __init__(self, cores: int = 1) -> None:
+        device = min(find_devices(), key=lambda device: (is_gpu(device), is_inline(device) != (cores == 1)))
+        self._cores = cores
         self._width = vector_bytes(device) // 4
         self._chains = _CHAINS * (2 if self._width == 4 else 1)  # some NEON cores have four pipes
         defines = (
@@ -24,11 +25,12 @@ class CoreLimits:
         self._kernels = {name: cl.Kernel(program, name) for name in ("arithmetic", "traffic")}
 
     def flop_a_second(self) -> float:
-        turns = 3_000_000
-        return 2 * turns * self._chains * self._width / self._best("arithmetic", 1024, np.int32(turns))
+        turns = 3_000_000 if self._cores == 1 else 30_000_000  # threads take milliseconds to spread out
+        flop = 2 * turns * self._chains * self._width * self._cores
+        return flop / self._best("arithmetic", 1024, np.int32(turns))
 
     def bytes_a_second(self, size: int) -> float:
-        """Read plus written, on an array of this many bytes."""
+        """For one core: read plus written, on an array of this many bytes."""
         numbers = max(1, size // 64) * 16
         turns = max(2, 20_000_000 // numbers)
         return 8 * numbers * turns / self._best("traffic", numbers, np.int32(turns), np.int64(numbers))
@@ -41,6 +43,6 @@ class CoreLimits:
             kernel.set_arg(index, argument)
         for _ in range(5):
             began = perf_counter()
-            cl.enqueue_nd_range_kernel(self._queue, kernel, (1,), (1,)).wait()
+            cl.enqueue_nd_range_kernel(self._queue, kernel, (self._cores,), (1,)).wait()
             times.append(perf_counter() - began)
         return min(times)

@@ -4,7 +4,7 @@ import fcntl
 import os
 import platform
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 # PoCL's cache is enough, and pyopencl's own takes file locks that hang on NFS. It reads this on import.
@@ -37,6 +37,19 @@ def find_devices() -> list[cl.Device]:
 
 def is_gpu(device: cl.Device) -> bool:
     return not device.type & cl.device_type.CPU
+
+
+def gpus_for(turn: int, found: Sequence[cl.Device], numbers: Sequence[int] | None = None) -> list[cl.Device]:
+    """In the order that a host's rank should try them. Ranks take the GPUs in turn: those numbered, or the best kind."""
+    gpus = [device for device in found if is_gpu(device)]
+    if numbers:
+        if max(numbers) >= len(gpus):
+            raise DfaError(f"there is no GPU {max(numbers)}: this host has {len(gpus)}, numbered from 0")
+        return [gpus[numbers[turn % len(numbers)]]]
+    # A laptop lists the GPU within its processor too, which is far slower than a card.
+    cards = [gpu for gpu in gpus if not gpu.host_unified_memory] or gpus
+    first = turn % len(cards) if cards else 0
+    return [*cards[first:], *cards[:first], *(gpu for gpu in gpus if gpu not in cards)]
 
 
 def is_pocl(device: cl.Device) -> bool:

@@ -1,0 +1,75 @@
+"""Trains every kind of layer, rule and schedule on a GPU, and compares the weights with NumPy's in float64."""
+
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from dfa import machine
+from dfa.bench import jobs
+from dfa.devices.base import Array
+from dfa.errors import DfaError
+from dfa.runs.folder import MODEL
+
+
+class Case(NamedTuple):
+    flags: dict[str, Any]
+    ranks: int = 1
+    tolerance: float = 2e-4
+    """As a part of each tensor's largest entry."""
+
+
+_SMOOTH = {"epochs": 1, "activation": "tanh", "optimizer": "momentum", "batch_size": 37, "layers": "83,7,133"}
+"""With ReLU or Adam, a difference in the last bit can grow until it hides a fault."""
+_IMAGES = {"layers": "conv8x3,pool2,conv5x3s2,20", "flip": True, "crop": 1}
+CASES = (
+    Case({"rule": "dfa", "dropout": 0.2}),
+    Case({"rule": "backprop", "layers": "700,530", "batch_size": 70}),
+    Case({"rule": "fa", "loss": "squared-error", "lr": 1e-3}),
+    Case({"rule": "dkp", "micro_batches": 3, "delay": 2}),
+    Case({"rule": "drtp", "layers": "20x64"}),
+    Case({"rule": "frozen", "activation": "relu"}),
+    Case({"layers": "300,40", "batch_size": 1300}),
+    Case({"rule": "dkp", **_IMAGES}),
+    Case({"rule": "backprop", **_IMAGES}),
+    Case({"optimizer": "adam", "precision": "float64"}, tolerance=1e-9),
+    Case({"rule": "backprop", "layers": "520,390", "batch_size": 300, "precision": "bf16"}, tolerance=2e-2),
+    Case({"micro_batches": 2}, ranks=2),
+    Case({"rule": "backprop", **_IMAGES}, ranks=2),
+    Case({"layers": "100,50,30", "batch_size": 200}, ranks=15),
+)
+
+
+def check() -> list[dict[str, Any]]:
+    """Raises an error at the first case that is wrong, or that does not repeat to the bit."""
+    with tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as folder:
+        random, data = np.random.default_rng(0), Path(folder, "data.npz")
+        labels = np.arange(2000) % 7
+        images = random.normal(size=(7, 9, 10, 3))[labels] + 3 * random.normal(size=(2000, 9, 10, 3))
+        np.savez(data, x_train=images.astype(np.float32), y_train=labels)
+        with ThreadPoolExecutor(max(1, len(machine.usable_cores()) // 2)) as pool:
+            return list(pool.map(lambda case: _compare(case, data), CASES))
+
+
+def _compare(case: Case, data: Path) -> dict[str, Any]:
+    flags = _SMOOTH | case.flags | {"data": data, "threads": 1}
+    expected = _trained(flags | {"device": "numpy", "precision": "float64"}, 1, data.parent)
+    first, second = (_trained(flags | {"device": "opencl:gpu"}, case.ranks, data.parent) for _ in range(2))
+    error = np.max(
+        [np.abs(first[name] - values).max() / (np.abs(values).max() or 1) for name, values in expected.items()]
+    )
+    words = " ".join(jobs.as_flags(case.flags))
+    if not error <= case.tolerance:
+        raise DfaError(f"with {words} on {case.ranks} ranks, the GPU's weights are off by {error:.2g}")
+    if not all(np.array_equal(first[name], second[name]) for name in first):
+        raise DfaError(f"with {words} on {case.ranks} ranks, two runs on the GPU differ")
+    return {"flags": words, "ranks": case.ranks, "error": float(error)}
+
+
+def _trained(flags: dict[str, Any], ranks: int, folder: Path) -> dict[str, Array]:
+    out = tempfile.mkdtemp(dir=folder)
+    jobs.python_module("dfa.train", jobs.as_flags(flags | {"out": out}), ranks)
+    return load_file(Path(out, MODEL))
