@@ -33,6 +33,7 @@ from dfa.parallel.schedule import Schedule
 from dfa.parallel.world import World
 
 LARGE = Gpu(132)
+NARROW = LARGE._replace(group=128)  # which a CPU has the stack for
 STEPS = 3
 
 
@@ -67,7 +68,7 @@ def plan_for(gpu, device, todo):
     return Planner(gpu, Encoder(list(device.formulas.activations))).plan(todo)
 
 
-def gpu_kernels(formulas, precision="float32", gpu=LARGE):
+def gpu_kernels(formulas, precision="float32", gpu=NARROW):
     return GpuDevice(max(runtime.find_devices(), key=lambda d: d.max_compute_units), formulas, precision, gpu)
 
 
@@ -138,7 +139,7 @@ def odd_tiles(monkeypatch):
 def test_any_tiles_give_numpys_step(odd_tiles, shape, layers, batch, rule, precision):
     odd_tiles(batch)
     formulas, work = Formulas(optimizer="momentum"), (build_network(shape, layers, 37, ["tanh"]), batch, rule)
-    gpu = LARGE._replace(number_bytes=8, room=LARGE.room // 2) if precision == "float64" else LARGE
+    gpu = NARROW._replace(number_bytes=8, room=LARGE.room // 2) if precision == "float64" else NARROW
     expected = changes(NumpyDevice(formulas, precision, 1), *work)
     error = changes(gpu_kernels(formulas, precision, gpu), *work) - expected
     tolerance = {"float32": 1e-4, "float64": 1e-12, "bf16": 5e-4}[precision]
@@ -186,8 +187,9 @@ def test_ranks_take_cards_in_turn_and_flags_overrule_that():
         runtime.gpus_for(0, found, [3])
 
 
-def test_a_missing_gpu_is_refused():
+def test_what_cannot_run_is_refused():
     assert "there is no GPU 99" in refuse("dfa.train", "--gpus", 99)
+    assert "too many layers" in refuse("dfa.train", "--kernels", "gpu", "--layers", "100x8")
     assert "cannot go with --device numpy" in refuse("dfa.train", "--gpus", 0, "--device", "numpy")
 
 

@@ -30,7 +30,7 @@ CASES = (
     Case({"rule": "backprop", "layers": "700,530", "batch_size": 70}),
     Case({"rule": "fa", "loss": "squared-error", "lr": 1e-3}),
     Case({"rule": "dkp", "micro_batches": 3, "delay": 2}),
-    Case({"rule": "drtp", "layers": "20x64"}),
+    Case({"rule": "drtp", "layers": "12x64"}),
     Case({"rule": "frozen", "activation": "relu"}),
     Case({"layers": "300,40", "batch_size": 1300}),
     Case({"rule": "dkp", **_IMAGES}),

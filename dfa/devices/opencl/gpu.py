@@ -22,6 +22,8 @@ from dfa.formulas.traced import Formulas
 
 _VOLTA, _AMPERE = 7, 8
 _POCL_WITH_MANY_BARRIERS = 4
+_ITEM_CALLS_ON_A_CPU = 8000
+"""PoCL keeps each work-item's variables for each call on a thread's stack, which overflowed at twice this."""
 _TEAM_COUNTERS = 128
 _SPARE_LOCAL_BYTES = 64  # NVIDIA's runtime keeps a few for itself
 _FILLED_AT_ONCE = 1 << 30  # NVIDIA's fill fails from 2 GiB
@@ -48,7 +50,7 @@ class GpuDevice(OpenclDevice):
         self.has_bf16 = self.rounds and generation >= _AMPERE
         self.gpu = plan_for or Gpu(
             device.max_compute_units,
-            min(256, device.max_work_group_size),
+            min(256 if is_gpu(device) else 32, device.max_work_group_size),
             (min(device.local_mem_size, 48 << 10) - _SPARE_LOCAL_BYTES) // (RUN * size),
             size,
             self.has_bf16,
@@ -94,6 +96,9 @@ class GpuDevice(OpenclDevice):
         return program
 
     def compiled(self, plan: Plan, batch: int) -> StagedProgram:
+        calls = sum(len(work.calls) for stage in plan.stages for work in stage)
+        if not is_gpu(self._device) and calls * self.gpu.group > _ITEM_CALLS_ON_A_CPU:
+            raise DfaError("the network has too many layers for the GPU kernels on a CPU. Leave out --kernels gpu")
         wide = max(len(self.host), plan.scratch) >= 1 << 31
         source = plan_source(plan, self.gpu)
         with compiling_many_barriers():
