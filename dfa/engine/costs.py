@@ -6,8 +6,10 @@ from time import perf_counter
 import numpy as np
 
 from dfa.devices.base import Device, Program
+from dfa.devices.memory import Arena
 from dfa.engine.lowering import Learning, rounded_layers
-from dfa.engine.sweep import Job
+from dfa.engine.parameters import Parameters
+from dfa.engine.sweep import Job, Sweep
 from dfa.engine.worker import Worker
 from dfa.initial import Draws
 from dfa.network import Layer, Network
@@ -73,10 +75,13 @@ def time_tasks(
     network, samples = schedule.network, schedule.batch * _MOST_REPEATS
     rounded = rounded_layers(device, network, schedule.batch, filled)
     job = Job(schedule, samples, Learning([0.0] * len(network.layers), rounded=rounded))
+    if device.compiles_programs:
+        arena = Arena()
+        parameters = {piece: Parameters(device, arena, schedule, piece) for piece in schedule.placement.owned[rank]}
+        lowered = Sweep(job, rank, device, arena, parameters).ops
+        return {task: max(1e-7, device.estimated_seconds(ops)) for task, ops in lowered.items()}
     worker, random = Worker(World(rank), device, [job], np.array([[1.0], [0.0]])), np.random.default_rng(0)
     (sweep,) = worker.sweeps
-    if device.compiles_programs:
-        return {task: max(1e-7, device.estimated_seconds(ops)) for task, ops in sweep.ops.items()}
     # Zeros save time, so about half the units are silent, here and in the layers that other ranks would send.
     worker.draw("weight", Draws(network))
     for piece in worker.parameters:

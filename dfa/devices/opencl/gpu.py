@@ -85,15 +85,7 @@ class GpuDevice(OpenclDevice):
         return sum(stage_time(stage, self.gpu.units) + MEETING for stage in self.plan(todo).stages) * 1e-9
 
     def bind(self, todo: Sequence[Op], batch: int) -> Program:
-        """Planning and compiling wait for the first launch, since some programs never have one."""
-        bound: list[Program] = []
-
-        def program(first_tick: int, end_tick: int, first_step: int, end_step: int) -> None:
-            if not bound:
-                bound.append(self.compiled(self.plan(todo), batch))
-            bound[0](first_tick, end_tick, first_step, end_step)
-
-        return program
+        return self.compiled(self.plan(todo), batch)
 
     def compiled(self, plan: Plan, batch: int) -> StagedProgram:
         calls = sum(len(work.calls) for stage in plan.stages for work in stage)
