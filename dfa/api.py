@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -92,9 +93,9 @@ def fit(
                 given |= {"out": scratch, "checkpoint_seconds": 1e12}
             outcome = train(world, world.from_root(lambda: starting_settings(given)), console, hooks)
         model = _shared_model(world, outcome)
-    if outcome.signal and not lasting:
-        raise KeyboardInterrupt
-    model.settings = resolve({name: settings.get(name) for name in ("device", "kernels", "threads")})
+    if outcome.signal:  # the run is saved, so the signal can now do what it would have done
+        signal.raise_signal(outcome.signal)
+    model.settings = resolve({name: settings.get(name) for name in ("device", "gpus", "kernels", "threads")})
     return model
 
 

@@ -1,5 +1,6 @@
 """Runs a saved model forward, on any number of ranks."""
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -44,9 +45,15 @@ class Predictor:
         self._pass = max(1, _NUMBERS_A_PASS // description.network.outputs // 240) * 240
         self._workers: dict[bool, Worker] = {}
         self._singles: dict[np.dtype, Callable[[Array], Array]] = {}
+        self._turn = threading.Lock()
+        """A request has the workers' buffers to itself."""
 
     def sums(self, arrays: Arrays) -> Array | None:
         """The output layer's sums, on rank 0."""
+        with self._turn:
+            return self._sums(arrays)
+
+    def _sums(self, arrays: Arrays) -> Array | None:
         worker, inputs = self.worker(arrays.rows), arrays.spread(self._world, self._placement).inputs
         sweep = next((sweep for sweep in worker.sweeps if arrays.rows <= sweep.schedule.batch), worker.sweeps[-1])
         parts = []
@@ -58,9 +65,10 @@ class Predictor:
 
     def single(self, sample: Array) -> Array:
         """The same for one encoded sample in one process, with as little work as possible for each call."""
-        if sample.dtype not in self._singles:
-            self._singles[sample.dtype] = self._lone_worker.sweeps[0].replayer(sample)
-        return self._singles[sample.dtype](sample)
+        with self._turn:
+            if sample.dtype not in self._singles:
+                self._singles[sample.dtype] = self._lone_worker.sweeps[0].replayer(sample)
+            return self._singles[sample.dtype](sample)
 
     def worker(self, rows: int) -> Worker:
         """One for small requests and one for large, since they suit different threads and layouts."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -29,7 +30,7 @@ Data = ArrayLike | Path
 
 @dataclass(eq=False)
 class Model:
-    """It predicts in the calling process, and is not for use by two threads at once."""
+    """It predicts in the calling process. Threads that share it take turns."""
 
     description: Description
     tensors: dict[str, Array] = field(repr=False)
@@ -51,7 +52,7 @@ class Model:
         return f"Model({self.description.network})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_predictor", "_single_shapes")}
+        return {name: value for name, value in vars(self).items() if name not in ("_predictors", "_single_shapes")}
 
     @property
     def labels(self) -> list[Any] | None:
@@ -116,8 +117,17 @@ class Model:
         return {(1, *encoding.shape), (1, encoding.features)} if encoding.shift is None else set()
 
     @cached_property
+    def _predictors(self) -> dict[int, Predictor]:
+        """By process, since a fork cannot use its parent's device."""
+        return {}
+
+    @property
     def _predictor(self) -> Predictor:
-        return Predictor(World(), partial(_rows, self.tensors), self.description, self.settings, print)
+        process = os.getpid()
+        if process not in self._predictors:
+            tensors = partial(_rows, self.tensors)
+            self._predictors[process] = Predictor(World(), tensors, self.description, self.settings, print)
+        return self._predictors[process]
 
 
 def _rows(tensors: dict[str, Array], name: str, piece: Slice) -> Array:

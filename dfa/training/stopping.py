@@ -1,4 +1,4 @@
-"""Requests to stop: Ctrl-C, SIGTERM and the time budget."""
+"""Requests to stop: signals and the time budget."""
 
 import signal
 import threading
@@ -8,20 +8,24 @@ from time import perf_counter
 
 OUT_OF_TIME = 1000
 """A reason to stop. The others are signals' numbers, and 0 is none."""
+_STOPPING = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
 class Stopping:
     def __init__(self, budget: float | None) -> None:
         self._deadline = perf_counter() + (budget or float("inf"))
-        self._signal = 0
+        self.signal = 0
+        """The last that was caught."""
 
     def reason(self) -> int:
-        return self._signal or OUT_OF_TIME * (perf_counter() > self._deadline)
+        return self.signal or OUT_OF_TIME * (perf_counter() > self._deadline)
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
         """Enter this after compiling, because LLVM puts in handlers of its own."""
-        numbers = [signal.SIGINT, signal.SIGTERM] * (threading.current_thread() is threading.main_thread())
+        numbers = [number for number in _STOPPING if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
+        if threading.current_thread() is not threading.main_thread():
+            numbers = []
         before = {number: signal.signal(number, self._note) for number in numbers}
         try:
             yield
@@ -30,4 +34,4 @@ class Stopping:
                 signal.signal(number, handler or signal.SIG_DFL)
 
     def _note(self, number: int, _: object) -> None:
-        self._signal = number
+        self.signal = number

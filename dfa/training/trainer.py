@@ -20,7 +20,7 @@ from dfa.runs.model_file import ModelFile, save_model
 from dfa.training.console import Console
 from dfa.training.loop import Loop, Watcher
 from dfa.training.run import Loader, Run
-from dfa.training.stopping import OUT_OF_TIME, Stopping
+from dfa.training.stopping import Stopping
 from dfa.training.summary import summarise
 
 CHANGEABLE = {
@@ -34,7 +34,7 @@ class Outcome(NamedTuple):
     folder: RunFolder
     summary: dict[str, Any]
     signal: int
-    """The one that stopped the run, or 0."""
+    """The one that a rank caught, or 0. It may have come too late to stop the run."""
 
 
 class Hooks(NamedTuple):
@@ -133,4 +133,4 @@ def _carry_out(
             if loop.stopped
             else f"saved in {folder.path}"
         )
-    return Outcome(folder, summary, loop.stopped % OUT_OF_TIME)
+    return Outcome(folder, summary, max(world.gather_all(stopping.signal)))

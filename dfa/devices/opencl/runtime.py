@@ -6,6 +6,7 @@ import platform
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 
 # PoCL's cache is enough, and pyopencl's own takes file locks that hang on NFS. It reads this on import.
 os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
@@ -18,8 +19,18 @@ from dfa.errors import DfaError
 _METHOD = "POCL_WORK_GROUP_METHOD"
 
 
+@cache
+def _first_process() -> int:
+    """The one that started OpenCL. A fork inherits this answer."""
+    return os.getpid()
+
+
 def find_devices() -> list[cl.Device]:
     """Every OpenCL device of every runtime. PoCL reads its settings here, once a process."""
+    if _first_process() != os.getpid():
+        raise DfaError(
+            "OpenCL's threads do not survive a fork. Start the process with multiprocessing's `spawn` method"
+        )
     os.environ.setdefault("POCL_DEVICES", "pthread basic")
     os.environ.setdefault("POCL_SIGFPE_HANDLER", "0")
     # A cache for each host: hosts that share a home folder would corrupt a common one.
