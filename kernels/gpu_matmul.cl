@@ -18,6 +18,13 @@
 #define RUN_COLUMN(run) (left + B_SQUARE((run) % B_SQUARES) * 4)
 #define SUMS_OF(run) (real4)(sums[4 * (run)], sums[4 * (run) + 1], sums[4 * (run) + 2], sums[4 * (run) + 3])
 
+constant Factor JOIN(NAME, _a) = {A_MATRIX, A_ALONG, TILE_ROWS, A_PITCH};
+constant Factor JOIN(NAME, _b) = {B_MATRIX, B_ALONG, TILE_COLUMNS, B_PITCH};
+constant Epilogue JOIN(NAME, _epilogue) = {FINISH, ACTIVATION, OUT, START, SIDE, STATE_SPACING};
+#define A (&JOIN(NAME, _a))
+#define B (&JOIN(NAME, _b))
+#define EPILOGUE (&JOIN(NAME, _epilogue))
+
 LINKAGE void NAME(ROUTINE_PARAMETERS) {
   const uint item = (this_item() + GROUP - FIRST_ITEM) % GROUP, place = item % PLACES, slice = item / PLACES;
   const bool works = PLACES * SLICES == GROUP || slice < SLICES;
@@ -30,17 +37,15 @@ LINKAGE void NAME(ROUTINE_PARAMETERS) {
 #endif
   const int top = job % TILES_DOWN * TILE_ROWS, left = job / TILES_DOWN % TILES_ACROSS * TILE_COLUMNS;
   const int part = PARTS > 1 ? job / (TILES_DOWN * TILES_ACROSS) : 0;
+  const int first_term = part * TURNS * DEPTH;
 
-  const Matrix a_is = A, b_is = B, out_is = OUT, start_is = START, side_is = SIDE;
-  global real *a_base = (METHOD == ADD_PARTS ? scratch : arena) + a_at;
-  global real *out_base = (PARTS > 1 ? scratch + (offset)part * PART_SIZE : arena) + out_at;
-  const Factor a = {placed(a_is, a_base, tables, step), A_ALONG, top, TILE_ROWS, part * TURNS * DEPTH, A_PITCH};
-  const Factor b = {placed(b_is, arena + b_at, tables, step), B_ALONG, left, TILE_COLUMNS, a.first_term,
-                    B_PITCH};
-  Epilogue epilogue = {FINISH, ACTIVATION, placed(out_is, out_base, tables, step),
-                       placed(start_is, arena + start_at, tables, step),
-                       placed(side_is, arena + side_at, tables, step), STATE_SPACING};
-  if (FINISH == OPTIMIZE) REPEAT(i, FACTORS) epilogue.factors[i] = epilogue.side.base[i];
+  global real *a = at_step(&A->matrix, (METHOD == ADD_PARTS ? scratch : arena) + a_at, step);
+  global real *b = at_step(&B->matrix, arena + b_at, step);
+  global real *out = at_step(&EPILOGUE->out, (PARTS > 1 ? scratch + (offset)part * PART_SIZE : arena) + out_at, step);
+  global real *start = at_step(&EPILOGUE->start, arena + start_at, step);
+  global real *side = at_step(&EPILOGUE->side, arena + side_at, step);
+  real factors[FACTORS];
+  REPEAT(i, FACTORS) factors[i] = FINISH == OPTIMIZE ? side[i] : 0;
 
   // The runs of a place are finished in passes, and its slices share those of each pass.
   // What a pass needs from memory is read a pass ahead.
@@ -49,35 +54,35 @@ LINKAGE void NAME(ROUTINE_PARAMETERS) {
 #define IS_OWN (works && OWN < PASS_RUNS)
 #define AT_OWN(pass) RUN_ROW((pass) * PASS_RUNS + OWN), RUN_COLUMN((pass) * PASS_RUNS + OWN)
   Held held[2][CEILING(PASS_RUNS, SLICES)];
-  FOR_OWN_RUNS held[0][n] = hold(epilogue, IS_OWN, AT_OWN(0));
+  FOR_OWN_RUNS hold(EPILOGUE, out, start, IS_OWN, AT_OWN(0), held[0][n]);
 
   real sums[ITEM_ROWS * ITEM_COLUMNS];
   REPEAT(i, ITEM_ROWS * ITEM_COLUMNS) sums[i] = 0;
 #define ADD_PRODUCTS(a_squares, b_squares)                                                                     \
-  if (ROUNDED) REPEAT(i, A_SQUARES) a_squares[i] = rounded_square(a_squares[i]);                           \
-  if (ROUNDED) REPEAT(j, B_SQUARES) b_squares[j] = rounded_square(b_squares[j]);                           \
+  if (ROUNDED) REPEAT(i, A_SQUARES) round_square(a_squares[i]);                                           \
+  if (ROUNDED) REPEAT(j, B_SQUARES) round_square(b_squares[j]);                                           \
   REPEAT(k, 4) REPEAT(r, ITEM_ROWS) REPEAT(c, ITEM_COLUMNS)                                                \
-    sums[r * ITEM_COLUMNS + c] = fma(lane_of(a_squares[r / 4].terms[k], r % 4),                            \
-                                     lane_of(b_squares[c / 4].terms[k], c % 4), sums[r * ITEM_COLUMNS + c])
+    sums[r * ITEM_COLUMNS + c] = fma(lane_of(a_squares[r / 4][k], r % 4),                            \
+                                     lane_of(b_squares[c / 4][k], c % 4), sums[r * ITEM_COLUMNS + c])
 
 #if METHOD == DIRECT
   // Few items want each number, so they fetch their own: all of a turn's at once.
   _Pragma("nounroll") for (int turn = 0; works && turn < TURNS; turn++) {
     Square a_squares[STEPS][A_SQUARES], b_squares[STEPS][B_SQUARES];
     REPEAT(s, STEPS) {
-      const int term = turn * DEPTH + (s * SLICES + slice) * 4;
-      REPEAT(i, A_SQUARES) a_squares[s][i] = fetch_square(a, A_SQUARE(i) * LESSER(ITEM_ROWS, 4), ITEM_ROWS, term);
-      REPEAT(j, B_SQUARES) b_squares[s][j] = fetch_square(b, B_SQUARE(j) * 4, 4, term);
+      const int term = first_term + turn * DEPTH + (s * SLICES + slice) * 4;
+      REPEAT(i, A_SQUARES)
+        fetch_square(A, a, tables, top + A_SQUARE(i) * LESSER(ITEM_ROWS, 4), ITEM_ROWS, term, a_squares[s][i]);
+      REPEAT(j, B_SQUARES) fetch_square(B, b, tables, left + B_SQUARE(j) * 4, 4, term, b_squares[s][j]);
     }
     REPEAT(s, STEPS) { ADD_PRODUCTS(a_squares[s], b_squares[s]); }
   }
 
 #elif METHOD == ADD_PARTS
   if (works) REPEAT(s, STEPS) {
-    Placed partial = a.matrix;
-    partial.base += (offset)(s * SLICES + slice) * PART_SIZE;
+    global real *partial = a + (offset)(s * SLICES + slice) * PART_SIZE;
     if (s * SLICES + slice < DEPTH) REPEAT(run, RUNS) {
-      const real4 terms = read_run(partial, RUN_ROW(run), RUN_COLUMN(run));
+      const real4 terms = read_run(&A->matrix, partial, tables, RUN_ROW(run), RUN_COLUMN(run));
       REPEAT(i, 4) sums[4 * run + i] += lane_of(terms, i);
     }
   }
@@ -88,9 +93,9 @@ LINKAGE void NAME(ROUTINE_PARAMETERS) {
 #define START_COPIES(turn)                                                                        \
   if ((turn) < TURNS) {                                                                           \
     REPEAT(n, CEILING(TILE_ROWS * DEPTH / 4, GROUP))                                              \
-      stage_run(a, BUFFER(turn), DEPTH, (turn) * DEPTH, item + n * GROUP);                        \
+      stage_run(A, a, tables, top, first_term + (turn) * DEPTH, DEPTH, item + n * GROUP, BUFFER(turn)); \
     REPEAT(n, CEILING(TILE_COLUMNS * DEPTH / 4, GROUP))                                           \
-      stage_run(b, BUFFER(turn) + A_ROOM, DEPTH, (turn) * DEPTH, item + n * GROUP);               \
+      stage_run(B, b, tables, left, first_term + (turn) * DEPTH, DEPTH, item + n * GROUP, BUFFER(turn) + A_ROOM); \
   }                                                                                               \
   end_copies()
   REPEAT(turn, BUFFERS - 1) { START_COPIES(turn); }
@@ -104,14 +109,15 @@ LINKAGE void NAME(ROUTINE_PARAMETERS) {
 #if METHOD == TENSOR
       // Items side by side bring different terms, and items one above another different columns.
       const int terms = (s * SLICES + slice) * 4 + x % 4;
-      const Square columns = staged_square(b, b_tile, x / 4 * 8 + y % 2 * 4 + y % 8 / 2, terms);
-      REPEAT(i, A_SQUARES) a_squares[i] = staged_square(a, a_tile, A_SQUARE(i), terms);
+      Square columns;
+      staged_square(B, b_tile, x / 4 * 8 + y % 2 * 4 + y % 8 / 2, terms, columns);
+      REPEAT(i, A_SQUARES) staged_square(A, a_tile, A_SQUARE(i), terms, a_squares[i]);
       REPEAT(pair, ITEM_ROWS / 2) REPEAT(c, 4)
         multiply_in_warp(a_squares[pair / 2], pair % 2 * 2, columns, c, sums + pair * 16 + c);
 #else
       Square b_squares[B_SQUARES];
-      REPEAT(i, A_SQUARES) a_squares[i] = staged_square(a, a_tile, A_SQUARE(i), s * SLICES + slice);
-      REPEAT(j, B_SQUARES) b_squares[j] = staged_square(b, b_tile, B_SQUARE(j), s * SLICES + slice);
+      REPEAT(i, A_SQUARES) staged_square(A, a_tile, A_SQUARE(i), s * SLICES + slice, a_squares[i]);
+      REPEAT(j, B_SQUARES) staged_square(B, b_tile, B_SQUARE(j), s * SLICES + slice, b_squares[j]);
       ADD_PRODUCTS(a_squares, b_squares);
 #endif
     }
@@ -120,9 +126,11 @@ LINKAGE void NAME(ROUTINE_PARAMETERS) {
 #endif
 
   REPEAT(pass, RUNS / PASS_RUNS) {
-    if (pass + 1 < RUNS / PASS_RUNS) FOR_OWN_RUNS held[(pass + 1) % 2][n] = hold(epilogue, IS_OWN, AT_OWN(pass + 1));
+    if (pass + 1 < RUNS / PASS_RUNS)
+      FOR_OWN_RUNS hold(EPILOGUE, out, start, IS_OWN, AT_OWN(pass + 1), held[(pass + 1) % 2][n]);
 #if SLICES == 1
-    FOR_OWN_RUNS if (works) finish_run(epilogue, held[pass % 2][n], SUMS_OF(pass * PASS_RUNS + n), AT_OWN(pass));
+    FOR_OWN_RUNS if (works)
+      finish_run(EPILOGUE, out, side, factors, held[pass % 2][n], SUMS_OF(pass * PASS_RUNS + n), AT_OWN(pass));
 #else
     if (works) REPEAT(i, PASS_RUNS) room[i * PLACES * SLICES + item] = SUMS_OF(pass * PASS_RUNS + i);
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -130,7 +138,7 @@ LINKAGE void NAME(ROUTINE_PARAMETERS) {
       local const real4 *slices = room + OWN * PLACES * SLICES + place;
       real4 total = slices[0];
       REPEAT(other, SLICES - 1) total += slices[(other + 1) * PLACES];
-      finish_run(epilogue, held[pass % 2][n], total, AT_OWN(pass));
+      finish_run(EPILOGUE, out, side, factors, held[pass % 2][n], total, AT_OWN(pass));
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 #endif

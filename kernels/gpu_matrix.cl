@@ -18,58 +18,52 @@ typedef struct {
   int aligned;  // whether each run is one aligned vector
 } Matrix;
 
-// A matrix at one step.
-typedef struct {
-  Matrix is;
-  global real *base;
-  global const int *tables;
-} Placed;
+// A matrix at one step. These go separately, and by pointer: NVIDIA's compiler copies a struct through memory.
+#define PLACED constant Matrix *m, global real *base, global const int *tables
 
-INLINE Placed placed(Matrix matrix, global real *base, global const int *tables, int step) {
-  const uint slot = matrix.slots > 1 ? (uint)step % matrix.slots : 0;
-  const Placed result = {matrix, base + (offset)slot * matrix.slot_size, tables};
-  return result;
+INLINE global real *at_step(constant Matrix *m, global real *first_slot, int step) {
+  return first_slot + (m->slots > 1 ? (offset)((uint)step % m->slots) * m->slot_size : 0);
 }
 
-INLINE offset offset_along(Axis axis, global const int *tables, uint index) {
-  index += axis.first;
-  if (axis.table) return tables[axis.table + index];
-  if (!axis.inner) return (offset)index * axis.steps[0];
-  const uint upper = index / axis.inner;
-  return (offset)(index % axis.inner) * axis.steps[0] + (offset)(upper % axis.middle) * axis.steps[1] +
-         (offset)(upper / axis.middle) * axis.steps[2];
+INLINE offset offset_along(constant Axis *axis, global const int *tables, uint index) {
+  index += axis->first;
+  if (axis->table) return tables[axis->table + index];
+  if (!axis->inner) return (offset)index * axis->steps[0];
+  const uint upper = index / axis->inner;
+  return (offset)(index % axis->inner) * axis->steps[0] + (offset)(upper % axis->middle) * axis->steps[1] +
+         (offset)(upper / axis->middle) * axis->steps[2];
 }
 
-INLINE global real *entry(Placed m, int row, int column) {
-  return m.base + (offset_along(m.is.rows, m.tables, row) + offset_along(m.is.columns, m.tables, column));
+INLINE global real *entry(PLACED, int row, int column) {
+  return base + (offset_along(&m->rows, tables, row) + offset_along(&m->columns, tables, column));
 }
 
 // Whether number `lane` of a run lies within the matrix.
-INLINE bool inside(Placed m, int row, int column, int lane) {
-  const int last_column = m.is.columns.count % 4 ? column + lane : column;
-  return (!m.is.rows.ragged || row < m.is.rows.count) && (!m.is.columns.ragged || last_column < m.is.columns.count);
+INLINE bool inside(constant Matrix *m, int row, int column, int lane) {
+  const int last_column = m->columns.count % 4 ? column + lane : column;
+  return (!m->rows.ragged || row < m->rows.count) && (!m->columns.ragged || last_column < m->columns.count);
 }
 
 INLINE real lane_of(real4 run, int lane) { return lane == 0 ? run.x : lane == 1 ? run.y : lane == 2 ? run.z : run.w; }
 
 // Numbers past the matrix's edge are zero.
-INLINE real4 read_run(Placed m, int row, int column) {
+INLINE real4 read_run(PLACED, int row, int column) {
   real4 whole = (real4)0;
-  if (m.is.aligned && inside(m, row, column, 0)) whole = *(global const real4 *)entry(m, row, column);
-  if (m.is.aligned && m.is.columns.count % 4 == 0) return whole;
+  if (m->aligned && inside(m, row, column, 0)) whole = *(global const real4 *)entry(m, base, tables, row, column);
+  if (m->aligned && m->columns.count % 4 == 0) return whole;
   real lanes[4];
   REPEAT(i, 4) {
     lanes[i] = 0;
-    if (inside(m, row, column, i)) lanes[i] = m.is.aligned ? lane_of(whole, i) : *entry(m, row, column + i);
+    if (inside(m, row, column, i)) lanes[i] = m->aligned ? lane_of(whole, i) : *entry(m, base, tables, row, column + i);
   }
   return (real4)(lanes[0], lanes[1], lanes[2], lanes[3]);
 }
 
-INLINE void write_run(Placed m, int row, int column, const real *lanes) {
-  if (m.is.aligned && inside(m, row, column, 3)) {
-    *(global real4 *)entry(m, row, column) = (real4)(lanes[0], lanes[1], lanes[2], lanes[3]);
+INLINE void write_run(PLACED, int row, int column, const real *lanes) {
+  if (m->aligned && inside(m, row, column, 3)) {
+    *(global real4 *)entry(m, base, tables, row, column) = (real4)(lanes[0], lanes[1], lanes[2], lanes[3]);
   } else {
-    REPEAT(i, 4) if (inside(m, row, column, i)) *entry(m, row, column + i) = lanes[i];
+    REPEAT(i, 4) if (inside(m, row, column, i)) *entry(m, base, tables, row, column + i) = lanes[i];
   }
 }
 
@@ -79,17 +73,17 @@ INLINE void write_run(Placed m, int row, int column, const real *lanes) {
 #define await_copies(but) __asm__ volatile("cp.async.wait_group %0;" : : "n"(but) : "memory")
 
 // The instruction reads as many bytes as it is told, and fills the rest with zeros.
-INLINE void copy_run(Placed m, int row, int column, local real4 *to) {
+INLINE void copy_run(PLACED, int row, int column, local real4 *to) {
   const uint address = (uint)(size_t)to;
-  if (m.is.aligned) {
+  if (m->aligned) {
     const bool any = inside(m, row, column, 0);
-    const int bytes = !any ? 0 : m.is.columns.count % 4 ? 4 * min(4, m.is.columns.count - column) : 16;
-    global const real *from = any ? entry(m, row, column) : m.base;
+    const int bytes = !any ? 0 : m->columns.count % 4 ? 4 * min(4, m->columns.count - column) : 16;
+    global const real *from = any ? entry(m, base, tables, row, column) : base;
     __asm__ volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(address), "l"(from), "r"(bytes) : "memory");
   } else {
     REPEAT(i, 4) {
       const int bytes = inside(m, row, column, i) ? 4 : 0;
-      global const real *from = bytes ? entry(m, row, column + i) : m.base;
+      global const real *from = bytes ? entry(m, base, tables, row, column + i) : base;
       __asm__ volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
                    : : "r"(address + 4 * i), "l"(from), "r"(bytes) : "memory");
     }
@@ -98,5 +92,5 @@ INLINE void copy_run(Placed m, int row, int column, local real4 *to) {
 #else
 #define end_copies()
 #define await_copies(but)
-#define copy_run(m, row, column, to) (*(to) = read_run(m, row, column))
+INLINE void copy_run(PLACED, int row, int column, local real4 *to) { *to = read_run(m, base, tables, row, column); }
 #endif

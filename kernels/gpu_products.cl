@@ -2,75 +2,71 @@
 //
 // A line is a row of `a` or a column of `b`. Both are read in squares of four lines by four terms.
 
-// One of the two matrices that are multiplied, and a job's share of it.
+// One of the two matrices that are multiplied.
 typedef struct {
-  Placed matrix;
+  Matrix matrix;
   int along;  // whether its runs lie along the terms; otherwise they lie across the lines
-  int first_line, lines, first_term;
+  int lines;  // of a tile
   int pitch;  // in local memory, counted in runs: from line to line if `along`, otherwise from square to square
 } Factor;
 
-typedef struct {
-  real4 terms[4];  // each for the four lines
-} Square;
+typedef real4 Square[4];  // for each term, the four lines
 
-INLINE Square square_of(const real4 *runs, bool along) {
-  Square square;
+INLINE void square_of(const real4 *runs, bool along, Square square) {
   REPEAT(k, 4) {
     const real4 turned = (real4)(lane_of(runs[0], k), lane_of(runs[1], k), lane_of(runs[2], k), lane_of(runs[3], k));
-    square.terms[k] = along ? turned : runs[k];
+    square[k] = along ? turned : runs[k];
   }
-  return square;
 }
 
 // Straight from global memory. Only the first `lines` lines are wanted.
-INLINE Square fetch_square(Factor f, int line, int lines, int term) {
+INLINE void fetch_square(constant Factor *f, global real *base, global const int *tables, int line, int lines, int term,
+                         Square square) {
   real4 runs[4];
-  line += f.first_line, term += f.first_term;
   REPEAT(i, 4) {
-    if (f.along) runs[i] = i < lines ? read_run(f.matrix, line + i, term) : (real4)0;
-    else runs[i] = read_run(f.matrix, term + i, line);
+    const int row = (f->along ? line : term) + i, column = f->along ? term : line;
+    runs[i] = !f->along || i < lines ? read_run(&f->matrix, base, tables, row, column) : (real4)0;
   }
-  return square_of(runs, f.along);
+  square_of(runs, f->along, square);
 }
 
 // Where local memory keeps run `i` of a square. Neighbouring squares' runs are neighbours, so they use different banks.
-INLINE int staged_at(Factor f, int line_square, int term_square, int i) {
-  const int place = i * (f.lines / 4) + line_square;
-  return f.along ? place * f.pitch + term_square : term_square * f.pitch + place;
+INLINE int staged_at(constant Factor *f, int line_square, int term_square, int i) {
+  const int place = i * (f->lines / 4) + line_square;
+  return f->along ? place * f->pitch + term_square : term_square * f->pitch + place;
 }
 
-// Starts to copy one run of the `depth` terms from `term` on. Runs are numbered as they lie in global memory.
-INLINE void stage_run(Factor f, local real4 *tile, int depth, int term, uint run) {
-  const uint width = (f.along ? depth : f.lines) / 4, row = run / width, square = run % width;
-  term += f.first_term;
-  if (run >= f.lines * depth / 4) return;
-  if (f.along) copy_run(f.matrix, f.first_line + row, term + 4 * square, tile + staged_at(f, row / 4, square, row % 4));
-  else copy_run(f.matrix, term + row, f.first_line + 4 * square, tile + staged_at(f, square, row / 4, row % 4));
+// Starts to copy one run of a tile, which has `depth` terms. Runs are numbered as they lie in global memory.
+INLINE void stage_run(constant Factor *f, global real *base, global const int *tables, int first_line, int first_term,
+                      int depth, uint run, local real4 *tile) {
+  if (run >= f->lines * depth / 4) return;
+  const uint width = (f->along ? depth : f->lines) / 4, row = run / width, square = run % width;
+  const int top = f->along ? first_line : first_term, left = f->along ? first_term : first_line;
+  tile += f->along ? staged_at(f, row / 4, square, row % 4) : staged_at(f, square, row / 4, row % 4);
+  copy_run(&f->matrix, base, tables, top + row, left + 4 * square, tile);
 }
 
-INLINE Square staged_square(Factor f, local const real4 *tile, int line_square, int term_square) {
+INLINE void staged_square(constant Factor *f, local const real4 *tile, int line_square, int term_square, Square square) {
   real4 runs[4];
   REPEAT(i, 4) runs[i] = tile[staged_at(f, line_square, term_square, i)];
-  return square_of(runs, f.along);
+  square_of(runs, f->along, square);
 }
 
 // To the nearest bf16 numbers, with ties to even.
-INLINE Square rounded_square(Square square) {
+INLINE void round_square(Square square) {
 #if !DOUBLE
   REPEAT(k, 4) {
-    const uint4 exact = as_uint4(square.terms[k]);
-    square.terms[k] = as_float4((exact + 0x7fff + (exact >> 16 & 1)) & 0xffff0000u);
+    const uint4 exact = as_uint4(square[k]);
+    square[k] = as_float4((exact + 0x7fff + (exact >> 16 & 1)) & 0xffff0000u);
   }
 #endif
-  return square;
 }
 
 #if TENSOR_CORES
 INLINE uint bf16_pair(Square square, int line, int term) {
   uint pair;
   __asm__("cvt.rn.bf16x2.f32 %0, %1, %2;"
-      : "=r"(pair) : "f"(lane_of(square.terms[term + 1], line)), "f"(lane_of(square.terms[term], line)));
+      : "=r"(pair) : "f"(lane_of(square[term + 1], line)), "f"(lane_of(square[term], line)));
   return pair;
 }
 
@@ -89,44 +85,39 @@ INLINE void multiply_in_warp(Square a, int row, Square b, int column, real *sums
 // What becomes of a matmul's sums.
 typedef struct {
   int how, activation;
-  Placed out, start, side;  // `side` takes the slopes, or has the optimizer's factors
+  Matrix out, start, side;  // `side` takes the slopes, or has the optimizer's factors
   offset state_spacing;     // a weight's state follows it at these intervals
-  real factors[FACTORS];
 } Epilogue;
 
-// All that the epilogue reads for one run. Reading comes first for several runs, so that their waits overlap.
-typedef struct {
-  real4 start, stored[1 + STATES];
-} Held;
-
-INLINE Placed state_of(Epilogue e, int state) {
-  e.out.base += state * e.state_spacing;
-  return e.out;
-}
+// All that the epilogue reads for one run: the output and its state, then the start.
+// Reading comes first for several runs, so that their waits overlap.
+typedef real4 Held[2 + STATES];
 
 // It is zeroed where it is not `owned`, because a register that may be unset stays reserved throughout the kernel.
-INLINE Held hold(Epilogue e, bool owned, int row, int column) {
-  Held held;
-  held.start = owned && e.start.is.slots ? read_run(e.start, row, column) : (real4)0;
+INLINE void hold(constant Epilogue *e, global real *out, global real *start, bool owned, int row, int column,
+                 Held held) {
   REPEAT(i, 1 + STATES) {
-    const bool wanted = e.how == OPTIMIZE || (e.how == SCALE && i == 0);
-    held.stored[i] = owned && wanted ? read_run(state_of(e, i), row, column) : (real4)0;
+    const bool wanted = e->how == OPTIMIZE || (e->how == SCALE && i == 0);
+    held[i] = wanted && owned ? read_run(&e->out, out + i * e->state_spacing, 0, row, column) : (real4)0;
   }
-  return held;
+  held[1 + STATES] = e->start.slots && owned ? read_run(&e->start, start, 0, row, column) : (real4)0;
 }
 
-INLINE void finish_run(Epilogue e, Held held, real4 sums, int row, int column) {
+INLINE void finish_run(constant Epilogue *e, global real *out, global real *side, const real *factors, Held held,
+                       real4 sums, int row, int column) {
   real results[1 + STATES][4], slopes[4];
+  if (e->start.slots) sums += held[1 + STATES];
   REPEAT(lane, 4) {
-    const real sum = e.start.is.slots ? lane_of(sums, lane) + lane_of(held.start, lane) : lane_of(sums, lane);
+    const real sum = lane_of(sums, lane);
     real stored[1 + STATES];
-    REPEAT(i, 1 + STATES) stored[i] = lane_of(held.stored[i], lane);
-    if (e.how == OPTIMIZE) optimize(sum, stored, e.factors);
-    else if (e.how == SCALE) stored[0] *= sum;
-    else if (e.how == STORE) stored[0] = sum;
-    else activate(e.activation, sum, stored, slopes + lane);
+    REPEAT(i, 1 + STATES) stored[i] = lane_of(held[i], lane);
+    if (e->how == OPTIMIZE) optimize(sum, stored, factors);
+    else if (e->how == SCALE) stored[0] *= sum;
+    else if (e->how == STORE) stored[0] = sum;
+    else activate(e->activation, sum, stored, slopes + lane);
     REPEAT(i, 1 + STATES) results[i][lane] = stored[i];
   }
-  REPEAT(i, 1 + STATES) if (i == 0 || e.how == OPTIMIZE) write_run(state_of(e, i), row, column, results[i]);
-  if (e.how == ACTIVATE_WITH_SLOPE) write_run(e.side, row, column, slopes);
+  REPEAT(i, 1 + STATES)
+    if (i == 0 || e->how == OPTIMIZE) write_run(&e->out, out + i * e->state_spacing, 0, row, column, results[i]);
+  if (e->how == ACTIVATE_WITH_SLOPE) write_run(&e->side, side, 0, row, column, slopes);
 }
