@@ -67,15 +67,20 @@ LINKAGE void NAME(ROUTINE_PARAMETERS) {
 
 #if METHOD == DIRECT
   // Few items want each number, so they fetch their own: all of a turn's at once.
+#define TERM(s) (first_term + turn * DEPTH + ((s) * SLICES + slice) * 4)
   _Pragma("nounroll") for (int turn = 0; works && turn < TURNS; turn++) {
     Square a_squares[STEPS][A_SQUARES], b_squares[STEPS][B_SQUARES];
     REPEAT(s, STEPS) {
-      const int term = first_term + turn * DEPTH + (s * SLICES + slice) * 4;
       REPEAT(i, A_SQUARES)
-        fetch_square(A, a, tables, top + A_SQUARE(i) * LESSER(ITEM_ROWS, 4), ITEM_ROWS, term, a_squares[s][i]);
-      REPEAT(j, B_SQUARES) fetch_square(B, b, tables, left + B_SQUARE(j) * 4, 4, term, b_squares[s][j]);
+        fetch_square(A, a, tables, top + A_SQUARE(i) * LESSER(ITEM_ROWS, 4), ITEM_ROWS, TERM(s), a_squares[s][i]);
+      REPEAT(j, B_SQUARES) fetch_square(B, b, tables, left + B_SQUARE(j) * 4, 4, TERM(s), b_squares[s][j]);
     }
-    REPEAT(s, STEPS) { ADD_PRODUCTS(a_squares[s], b_squares[s]); }
+    REPEAT(s, STEPS) {
+      REPEAT(i, A_SQUARES) trim_square(A, TERM(s), a_squares[s][i]);
+      // Zeros in `a` cancel what is read twice, but not the padding of a row, which may hold anything.
+      if (B_ALONG) REPEAT(j, B_SQUARES) trim_square(B, TERM(s), b_squares[s][j]);
+      ADD_PRODUCTS(a_squares[s], b_squares[s]);
+    }
   }
 
 #elif METHOD == ADD_PARTS

@@ -46,16 +46,16 @@ INLINE bool inside(constant Matrix *m, int row, int column, int lane) {
 
 INLINE real lane_of(real4 run, int lane) { return lane == 0 ? run.x : lane == 1 ? run.y : lane == 2 ? run.z : run.w; }
 
-// Numbers past the matrix's edge are zero.
+// Past the matrix's edge this reads something harmless instead. With no branch, many reads can be under way at once.
 INLINE real4 read_run(PLACED, int row, int column) {
-  real4 whole = (real4)0;
-  if (m->aligned && inside(m, row, column, 0)) whole = *(global const real4 *)entry(m, base, tables, row, column);
-  if (m->aligned && m->columns.count % 4 == 0) return whole;
-  real lanes[4];
-  REPEAT(i, 4) {
-    lanes[i] = 0;
-    if (inside(m, row, column, i)) lanes[i] = m->aligned ? lane_of(whole, i) : *entry(m, base, tables, row, column + i);
+  const int last = m->columns.count - 1;
+  if (m->rows.ragged) row = min(row, m->rows.count - 1);
+  if (m->aligned) {
+    if (m->columns.ragged) column = min(column, last / 4 * 4);
+    return *(global const real4 *)entry(m, base, tables, row, column);
   }
+  real lanes[4];
+  REPEAT(i, 4) lanes[i] = *entry(m, base, tables, row, m->columns.ragged ? min(column + i, last) : column + i);
   return (real4)(lanes[0], lanes[1], lanes[2], lanes[3]);
 }
 
@@ -67,7 +67,8 @@ INLINE void write_run(PLACED, int row, int column, const real *lanes) {
   }
 }
 
-// Copies to local memory. On NVIDIA's GPUs since Ampere, copies go on in the background until they are awaited.
+// Copies to local memory, with zeros past the matrix's edge.
+// On NVIDIA's GPUs since Ampere, copies go on in the background until they are awaited.
 #if ASYNC_COPIES
 #define end_copies() __asm__ volatile("cp.async.commit_group;" : : : "memory")
 #define await_copies(but) __asm__ volatile("cp.async.wait_group %0;" : : "n"(but) : "memory")
@@ -92,5 +93,11 @@ INLINE void copy_run(PLACED, int row, int column, local real4 *to) {
 #else
 #define end_copies()
 #define await_copies(but)
-INLINE void copy_run(PLACED, int row, int column, local real4 *to) { *to = read_run(m, base, tables, row, column); }
+
+INLINE void copy_run(PLACED, int row, int column, local real4 *to) {
+  const real4 run = read_run(m, base, tables, row, column);
+  real lanes[4];
+  REPEAT(i, 4) lanes[i] = inside(m, row, column, i) ? lane_of(run, i) : 0;
+  *to = (real4)(lanes[0], lanes[1], lanes[2], lanes[3]);
+}
 #endif

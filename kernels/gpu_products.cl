@@ -30,6 +30,12 @@ INLINE void fetch_square(constant Factor *f, global real *base, global const int
   square_of(runs, f->along, square);
 }
 
+// Zeroes a fetched square's terms past the end of the sum.
+INLINE void trim_square(constant Factor *f, int term, Square square) {
+  constant Axis *terms = f->along ? &f->matrix.columns : &f->matrix.rows;
+  if (terms->ragged) REPEAT(k, 4) square[k] = term + (terms->count % 4 ? k : 0) < terms->count ? square[k] : (real4)0;
+}
+
 // Where local memory keeps run `i` of a square. Neighbouring squares' runs are neighbours, so they use different banks.
 INLINE int staged_at(constant Factor *f, int line_square, int term_square, int i) {
   const int place = i * (f->lines / 4) + line_square;
@@ -96,6 +102,7 @@ typedef real4 Held[2 + STATES];
 // It is zeroed where it is not `owned`, because a register that may be unset stays reserved throughout the kernel.
 INLINE void hold(constant Epilogue *e, global real *out, global real *start, bool owned, int row, int column,
                  Held held) {
+  owned = owned && inside(&e->out, row, column, 0);
   REPEAT(i, 1 + STATES) {
     const bool wanted = e->how == OPTIMIZE || (e->how == SCALE && i == 0);
     held[i] = wanted && owned ? read_run(&e->out, out + i * e->state_spacing, 0, row, column) : (real4)0;
