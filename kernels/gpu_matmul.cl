@@ -26,14 +26,18 @@ constant Epilogue JOIN(NAME, _epilogue) = {FINISH, ACTIVATION, OUT, START, SIDE,
 #define EPILOGUE (&JOIN(NAME, _epilogue))
 
 LINKAGE void NAME(ROUTINE_PARAMETERS) {
-  const uint item = (this_item() + GROUP - FIRST_ITEM) % GROUP, place = item % PLACES, slice = item / PLACES;
+  const uint item = (this_item() + GROUP - FIRST_ITEM) % GROUP, place = item % PLACES;
+  const int slice = item / PLACES;
   const bool works = PLACES * SLICES == GROUP || slice < SLICES;
+  // Spare items of a warp repeat the last slice's products, so that the warp stays together.
+  const bool multiplies = item < CEILING(PLACES * SLICES, WARP) * WARP;
+  const int own_slice = min(slice, SLICES - 1);
 #if METHOD == TENSOR  // a warp is 8 items down and 4 across
-  const uint x = place / 32 % (ACROSS / 4) * 4 + place % 4, y = place / 32 / (ACROSS / 4) * 8 + place / 4 % 8;
+  const int x = place / WARP % (ACROSS / 4) * 4 + place % 4, y = place / WARP / (ACROSS / 4) * 8 + place / 4 % 8;
 #elif DOWN % 2 == 0  // local memory is twice as fast when pairs of items read the same run
-  const uint x = place / 2 % ACROSS, y = place / 2 / ACROSS * 2 + place % 2;
+  const int x = place / 2 % ACROSS, y = place / 2 / ACROSS * 2 + place % 2;
 #else
-  const uint x = place % ACROSS, y = place / ACROSS;
+  const int x = place % ACROSS, y = place / ACROSS;
 #endif
   const int top = job % TILES_DOWN * TILE_ROWS, left = job / TILES_DOWN % TILES_ACROSS * TILE_COLUMNS;
   const int part = PARTS > 1 ? job / (TILES_DOWN * TILES_ACROSS) : 0;
@@ -67,14 +71,15 @@ LINKAGE void NAME(ROUTINE_PARAMETERS) {
 
 #if METHOD == DIRECT
   // Few items want each number, so they fetch their own: all of a turn's at once.
-#define TERM(s) (first_term + turn * DEPTH + ((s) * SLICES + slice) * 4)
-  _Pragma("nounroll") for (int turn = 0; works && turn < TURNS; turn++) {
+#define TERM(s) (first_term + turn * DEPTH + ((s) * SLICES + own_slice) * 4)
+  _Pragma("nounroll") for (int turn = 0; multiplies && turn < TURNS; turn++) {
     Square a_squares[STEPS][A_SQUARES], b_squares[STEPS][B_SQUARES];
     REPEAT(s, STEPS) {
       REPEAT(i, A_SQUARES)
         fetch_square(A, a, tables, top + A_SQUARE(i) * LESSER(ITEM_ROWS, 4), ITEM_ROWS, TERM(s), a_squares[s][i]);
       REPEAT(j, B_SQUARES) fetch_square(B, b, tables, left + B_SQUARE(j) * 4, 4, TERM(s), b_squares[s][j]);
     }
+    finish_fetching();
     REPEAT(s, STEPS) {
       REPEAT(i, A_SQUARES) trim_square(A, TERM(s), a_squares[s][i]);
       // Zeros in `a` cancel what is read twice, but not the padding of a row, which may hold anything.
@@ -94,39 +99,49 @@ LINKAGE void NAME(ROUTINE_PARAMETERS) {
 
 #else
   // DEPTH terms at a time pass through local memory. Later turns' buffers fill while this one's is multiplied.
-#define BUFFER(turn) (room + (uint)(turn) % BUFFERS * (A_ROOM + B_ROOM))
-#define START_COPIES(turn)                                                                        \
-  if ((turn) < TURNS) {                                                                           \
-    REPEAT(n, CEILING(TILE_ROWS * DEPTH / 4, GROUP))                                              \
-      stage_run(A, a, tables, top, first_term + (turn) * DEPTH, DEPTH, item + n * GROUP, BUFFER(turn)); \
-    REPEAT(n, CEILING(TILE_COLUMNS * DEPTH / 4, GROUP))                                           \
-      stage_run(B, b, tables, left, first_term + (turn) * DEPTH, DEPTH, item + n * GROUP, BUFFER(turn) + A_ROOM); \
-  }                                                                                               \
-  end_copies()
-  REPEAT(turn, BUFFERS - 1) { START_COPIES(turn); }
+#define BUFFER(turn) (room + (int)((uint)(turn) % BUFFERS) * (A_ROOM + B_ROOM))
+#define A_COPIES CEILING(TILE_ROWS * DEPTH / 4, GROUP)
+#define COPIES (A_COPIES + CEILING(TILE_COLUMNS * DEPTH / 4, GROUP))
+#define START_COPY(turn, n)                                                                                       \
+  if (n < A_COPIES)                                                                                               \
+    stage_run(A, a, tables, (turn) < TURNS, top, first_term + (turn) * DEPTH, DEPTH, item + n * GROUP, BUFFER(turn)); \
+  else                                                                                                            \
+    stage_run(B, b, tables, (turn) < TURNS, left, first_term + (turn) * DEPTH, DEPTH, item + (n - A_COPIES) * GROUP, \
+              BUFFER(turn) + A_ROOM)
+  REPEAT(turn, BUFFERS - 1) {
+    REPEAT(n, COPIES) START_COPY(turn, n);
+    end_copies();
+  }
+
+#if METHOD == TENSOR  // items side by side bring different terms, and items one above another different columns
+#define TERM_SQUARES(s) ((s) * SLICES * 4)
+  const int a_first = staged_at(A, y, own_slice * 4 + x % 4, 0);
+  const int b_first = staged_at(B, x / 4 * 8 + y % 2 * 4 + y % 8 / 2, own_slice * 4 + x % 4, 0);
+#else
+#define TERM_SQUARES(s) ((s) * SLICES)
+  const int a_first = staged_at(A, y, own_slice, 0), b_first = staged_at(B, x, own_slice, 0);
+#endif
   _Pragma("nounroll") for (int turn = 0; turn < TURNS; turn++) {
     await_copies(BUFFERS - 2);
     barrier(CLK_LOCAL_MEM_FENCE);
-    START_COPIES(turn + BUFFERS - 1);
-    local const real4 *a_tile = BUFFER(turn), *b_tile = a_tile + A_ROOM;
-    if (works) REPEAT(s, STEPS) {
-      Square a_squares[A_SQUARES];
+    local const real4 *a_tile = BUFFER(turn) + a_first, *b_tile = BUFFER(turn) + A_ROOM + b_first;
+    if (TURNS >= BUFFERS && (!multiplies || COPIES_FIRST)) REPEAT(n, COPIES) START_COPY(turn + BUFFERS - 1, n);
+    if (multiplies) REPEAT(s, STEPS) {
+      Square a_squares[A_SQUARES], b_squares[B_SQUARES];
+      REPEAT(i, A_SQUARES) staged_square(A, a_tile, i * DOWN, TERM_SQUARES(s), a_squares[i]);
+      REPEAT(j, METHOD == TENSOR ? 1 : B_SQUARES) staged_square(B, b_tile, j * ACROSS, TERM_SQUARES(s), b_squares[j]);
+      // Reads of local memory queue behind copies, so a share of the copies starts only once these reads have.
+      if (TURNS >= BUFFERS && !COPIES_FIRST) REPEAT(n, COPIES) if (n % STEPS == s) { START_COPY(turn + BUFFERS - 1, n); }
 #if METHOD == TENSOR
-      // Items side by side bring different terms, and items one above another different columns.
-      const int terms = (s * SLICES + slice) * 4 + x % 4;
-      Square columns;
-      staged_square(B, b_tile, x / 4 * 8 + y % 2 * 4 + y % 8 / 2, terms, columns);
-      REPEAT(i, A_SQUARES) staged_square(A, a_tile, A_SQUARE(i), terms, a_squares[i]);
       REPEAT(pair, ITEM_ROWS / 2) REPEAT(c, 4)
-        multiply_in_warp(a_squares[pair / 2], pair % 2 * 2, columns, c, sums + pair * 16 + c);
+        multiply_in_warp(a_squares[pair / 2], pair % 2 * 2, b_squares[0], c, sums + pair * 16 + c);
 #else
-      Square b_squares[B_SQUARES];
-      REPEAT(i, A_SQUARES) staged_square(A, a_tile, A_SQUARE(i), s * SLICES + slice, a_squares[i]);
-      REPEAT(j, B_SQUARES) staged_square(B, b_tile, B_SQUARE(j), s * SLICES + slice, b_squares[j]);
       ADD_PRODUCTS(a_squares, b_squares);
 #endif
     }
+    end_copies();
   }
+#undef TERM_SQUARES
   barrier(CLK_LOCAL_MEM_FENCE);
 #endif
 
@@ -137,7 +152,7 @@ LINKAGE void NAME(ROUTINE_PARAMETERS) {
     FOR_OWN_RUNS if (works)
       finish_run(EPILOGUE, out, side, factors, held[pass % 2][n], SUMS_OF(pass * PASS_RUNS + n), AT_OWN(pass));
 #else
-    if (works) REPEAT(i, PASS_RUNS) room[i * PLACES * SLICES + item] = SUMS_OF(pass * PASS_RUNS + i);
+    if (works) REPEAT(i, PASS_RUNS) (room + item)[i * PLACES * SLICES] = SUMS_OF(pass * PASS_RUNS + i);
     barrier(CLK_LOCAL_MEM_FENCE);
     FOR_OWN_RUNS if (IS_OWN) {
       local const real4 *slices = room + OWN * PLACES * SLICES + place;

@@ -4,7 +4,8 @@
 
 // An index has up to three digits, such as a pixel's column, row and image, each with a step in memory.
 typedef struct {
-  int count, first;
+  int count;
+  int first;          // where the digits, or the table, start to count
   int inner, middle;  // how far the first two digits count; 0 for a plain stride
   offset steps[3];
   int table;   // if not 0, where a table of offsets starts, which replaces the digits
@@ -25,17 +26,17 @@ INLINE global real *at_step(constant Matrix *m, global real *first_slot, int ste
   return first_slot + (m->slots > 1 ? (offset)((uint)step % m->slots) * m->slot_size : 0);
 }
 
-INLINE offset offset_along(constant Axis *axis, global const int *tables, uint index) {
-  index += axis->first;
-  if (axis->table) return tables[axis->table + index];
+// Indices are signed, so that the compiler may split a sum into a register and a constant.
+INLINE offset offset_along(constant Axis *axis, global const int *tables, int index) {
+  if (axis->table) return tables[axis->table + axis->first + min(index, axis->count - 1)];
   if (!axis->inner) return (offset)index * axis->steps[0];
-  const uint upper = index / axis->inner;
-  return (offset)(index % axis->inner) * axis->steps[0] + (offset)(upper % axis->middle) * axis->steps[1] +
+  const uint lower = (uint)(axis->first + index) % axis->inner, upper = (uint)(axis->first + index) / axis->inner;
+  return (offset)lower * axis->steps[0] + (offset)(upper % axis->middle) * axis->steps[1] +
          (offset)(upper / axis->middle) * axis->steps[2];
 }
 
 INLINE global real *entry(PLACED, int row, int column) {
-  return base + (offset_along(&m->rows, tables, row) + offset_along(&m->columns, tables, column));
+  return base + offset_along(&m->columns, tables, column) + offset_along(&m->rows, tables, row);
 }
 
 // Whether number `lane` of a run lies within the matrix.
@@ -73,20 +74,30 @@ INLINE void write_run(PLACED, int row, int column, const real *lanes) {
 #define end_copies() __asm__ volatile("cp.async.commit_group;" : : : "memory")
 #define await_copies(but) __asm__ volatile("cp.async.wait_group %0;" : : "n"(but) : "memory")
 
-// The instruction reads as many bytes as it is told, and fills the rest with zeros.
-INLINE void copy_run(PLACED, int row, int column, local real4 *to) {
-  const uint address = (uint)(size_t)to;
+// The instruction reads only as many bytes as it is told, and fills the rest with zeros.
+#define COPY_IF(wanted, size, to, from, bytes)                                                        \
+  __asm__ volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async." size ", %2; }"                \
+                   : : "r"((uint)(size_t)(to)), "l"(from), "r"(bytes), "r"((int)(wanted)) : "memory")
+#define WHOLE_RUN "cg.shared.global [%0], [%1], 16"
+#define ONE_NUMBER "ca.shared.global [%0], [%1], 4"
+
+// The entry some way on from another. In a loop, the compiler then works out the first of them only once.
+INLINE global real *entry_past(PLACED, int row, int column, int down, int across) {
+  const bool plain_rows = !m->rows.inner && !m->rows.table, plain_columns = !m->columns.inner && !m->columns.table;
+  global real *first = entry(m, base, tables, plain_rows ? row : row + down, plain_columns ? column : column + across);
+  __asm__("" : "+l"(first));
+  return first + ((plain_rows ? down * m->rows.steps[0] : 0) + (plain_columns ? across * m->columns.steps[0] : 0));
+}
+
+INLINE void copy_run(PLACED, bool wanted, int row, int column, int down, int across, local real4 *to) {
   if (m->aligned) {
-    const bool any = inside(m, row, column, 0);
-    const int bytes = !any ? 0 : m->columns.count % 4 ? 4 * min(4, m->columns.count - column) : 16;
-    global const real *from = any ? entry(m, base, tables, row, column) : base;
-    __asm__ volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(address), "l"(from), "r"(bytes) : "memory");
+    const int filled = m->columns.count % 4 ? 4 * min(4, m->columns.count - column - across) : 16;
+    const int bytes = inside(m, row + down, column + across, 0) ? filled : 0;
+    COPY_IF(wanted, WHOLE_RUN, to, entry_past(m, base, tables, row, column, down, across), bytes);
   } else {
     REPEAT(i, 4) {
-      const int bytes = inside(m, row, column, i) ? 4 : 0;
-      global const real *from = bytes ? entry(m, base, tables, row, column + i) : base;
-      __asm__ volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
-                   : : "r"(address + 4 * i), "l"(from), "r"(bytes) : "memory");
+      const int bytes = inside(m, row + down, column + across, i) ? 4 : 0;
+      COPY_IF(wanted, ONE_NUMBER, (local real *)to + i, entry_past(m, base, tables, row, column + i, down, across), bytes);
     }
   }
 }
@@ -94,7 +105,9 @@ INLINE void copy_run(PLACED, int row, int column, local real4 *to) {
 #define end_copies()
 #define await_copies(but)
 
-INLINE void copy_run(PLACED, int row, int column, local real4 *to) {
+INLINE void copy_run(PLACED, bool wanted, int row, int column, int down, int across, local real4 *to) {
+  if (!wanted) return;
+  row += down, column += across;
   const real4 run = read_run(m, base, tables, row, column);
   real lanes[4];
   REPEAT(i, 4) lanes[i] = inside(m, row, column, i) ? lane_of(run, i) : 0;

@@ -30,6 +30,14 @@ INLINE void fetch_square(constant Factor *f, global real *base, global const int
   square_of(runs, f->along, square);
 }
 
+// NVIDIA's assembler would put later fetches off until earlier ones are used, to save registers that are to spare.
+#if NVIDIA
+#define finish_fetching() __asm__ volatile("bar.warp.sync -1;" : : : "memory")
+#else
+#define finish_fetching()
+#endif
+#define COPIES_FIRST 0
+
 // Zeroes a fetched square's terms past the end of the sum.
 INLINE void trim_square(constant Factor *f, int term, Square square) {
   constant Axis *terms = f->along ? &f->matrix.columns : &f->matrix.rows;
@@ -43,18 +51,24 @@ INLINE int staged_at(constant Factor *f, int line_square, int term_square, int i
 }
 
 // Starts to copy one run of a tile, which has `depth` terms. Runs are numbered as they lie in global memory.
-INLINE void stage_run(constant Factor *f, global real *base, global const int *tables, int first_line, int first_term,
-                      int depth, uint run, local real4 *tile) {
-  if (run >= f->lines * depth / 4) return;
-  const uint width = (f->along ? depth : f->lines) / 4, row = run / width, square = run % width;
-  const int top = f->along ? first_line : first_term, left = f->along ? first_term : first_line;
-  tile += f->along ? staged_at(f, row / 4, square, row % 4) : staged_at(f, square, row / 4, row % 4);
-  copy_run(&f->matrix, base, tables, top + row, left + 4 * square, tile);
+INLINE void stage_run(constant Factor *f, global real *base, global const int *tables, bool wanted, int first_line,
+                      int first_term, int depth, uint run, local real4 *tile) {
+  const uint width = (f->along ? depth : f->lines) / 4;
+  const int row = run / width, square = run % width, upper = run / width / 4, lower = run / width % 4;
+  wanted = wanted && run < f->lines * depth / 4;
+  if (f->along)
+    copy_run(&f->matrix, base, tables, wanted, first_line + row, 4 * square, 0, first_term,
+             tile + staged_at(f, upper, square, lower));
+  else
+    copy_run(&f->matrix, base, tables, wanted, row, first_line + 4 * square, first_term, 0,
+             tile + staged_at(f, square, upper, lower));
 }
 
-INLINE void staged_square(constant Factor *f, local const real4 *tile, int line_square, int term_square, Square square) {
+// Counts from an item's first square, so that each read is at a constant distance from one address.
+INLINE void staged_square(constant Factor *f, local const real4 *first, int line_squares, int term_squares,
+                          Square square) {
   real4 runs[4];
-  REPEAT(i, 4) runs[i] = tile[staged_at(f, line_square, term_square, i)];
+  REPEAT(i, 4) runs[i] = first[staged_at(f, line_squares, term_squares, i)];
   square_of(runs, f->along, square);
 }
 

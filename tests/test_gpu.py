@@ -103,7 +103,7 @@ def test_the_work_of_a_stage_may_run_in_any_order(convolutions, hidden, batch, r
                     unordered[-1].append(replace(call.node.op, lag=call.node.op.lag - call.node.ahead))
             reordered += [op for links in unordered for op in shuffler.sample(links, len(links))]
     assert len(reordered) == len(todo)
-    device.bind(reordered, batch)(0, STEPS + 4, 0, STEPS)
+    device.bind(reordered, batch)(-1, STEPS + 4, 0, STEPS)
     np.testing.assert_array_equal(weights(worker), expected)
 
 
@@ -114,6 +114,7 @@ def odd_tiles(monkeypatch):
     def forget():
         gpu_plan._options.cache_clear()
         gpu_plan._row_option.cache_clear()
+        gpu_plan._adding_option.cache_clear()
 
     def seed(number):
         def noisy(tile, *others):

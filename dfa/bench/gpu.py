@@ -29,7 +29,7 @@ _PEERS = [
     ("PyTorch compile", "cuda", "default"),
     ("JAX", "jax", "in-out unrolled"),
     ("JAX", "jax", "in-out unrolled graph"),
-    ("JAX", "jax", "out-in unrolled graph"),
+    ("JAX", "jax", "out-in unrolled"),
 ]
 _OURS = OURS, "dfa", "opencl:gpu"
 
@@ -63,12 +63,12 @@ def run(path: Path, saved: dict[str, Any], parts: Sequence[str], sources: Mappin
         "drawn": [(workload, [_OURS, *_PEERS]) for workload in drawn()[:4]],
         "wide": [(WIDE, [_OURS, ("dfa, bf16", "dfa", "opencl:gpu bf16"), _PEERS[0]])],
     }
+    if "check" in parts:
+        result["check"] = gpu_check.check()
+        jobs.save_result(path, "gpu", result)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "2")
     with ThreadPoolExecutor(len(machine.usable_cores())) as pool:
         heats = {part: [_enter(pool, *each, sources) for each in fields[part]] for part in parts if part in fields}
-        if "check" in parts:
-            result["check"] = gpu_check.check()
-            jobs.save_result(path, "gpu", result)
     for part, own in heats.items():
         result[part] = [_timed(heat) for heat in own]
         jobs.save_result(path, "gpu", result)

@@ -26,6 +26,7 @@ _SMOOTH = {"epochs": 1, "activation": "tanh", "optimizer": "momentum", "batch_si
 """With ReLU or Adam, a difference in the last bit can grow until it hides a fault."""
 _IMAGES = {"layers": "conv8x3,pool2,conv5x3s2,20", "flip": True, "crop": 1}
 CASES = (
+    Case({"layers": "100,50,30", "batch_size": 200}, ranks=15),
     Case({"rule": "dfa", "dropout": 0.2}),
     Case({"rule": "backprop", "layers": "700,530", "batch_size": 70}),
     Case({"rule": "fa", "loss": "squared-error", "lr": 1e-3}),
@@ -39,7 +40,6 @@ CASES = (
     Case({"rule": "backprop", "layers": "520,390", "batch_size": 300, "precision": "bf16"}, tolerance=2e-2),
     Case({"micro_batches": 2}, ranks=2),
     Case({"rule": "backprop", **_IMAGES}, ranks=2),
-    Case({"layers": "100,50,30", "batch_size": 200}, ranks=15),
 )
 
 
@@ -50,7 +50,7 @@ def check() -> list[dict[str, Any]]:
         labels = np.arange(2000) % 7
         images = random.normal(size=(7, 9, 10, 3))[labels] + 3 * random.normal(size=(2000, 9, 10, 3))
         np.savez(data, x_train=images.astype(np.float32), y_train=labels)
-        with ThreadPoolExecutor(max(1, len(machine.usable_cores()) // 2)) as pool:
+        with ThreadPoolExecutor(len(machine.usable_cores())) as pool:
             return list(pool.map(lambda case: _compare(case, data), CASES))
 
 

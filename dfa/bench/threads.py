@@ -1,5 +1,6 @@
-"""Times a DFA step in one process on 1, 2, 4… cores, beside JAX and PyTorch on the same cores."""
+"""Times a DFA step in one process on 1, 2, 4… cores, beside JAX and PyTorch on 1, 4, 16… of them."""
 
+import json
 from collections.abc import Mapping
 from statistics import geometric_mean
 from typing import Any
@@ -13,21 +14,17 @@ from dfa.bench.markdown import microseconds, table
 from dfa.bench.race import OURS, Race, lead, peers_of
 from dfa.bench.workloads import CONVOLUTIONAL, STANDARD, samples_for
 
-ROUNDS = 4
-_LIBRARIES = (OURS, "dfa", "opencl:cpu"), ("JAX", "jax", "in-out"), ("PyTorch eager", "torch", "eager {cores}")
+ROUNDS = 3
 
 
 def measure(sources: Mapping[str, str]) -> dict[str, Any]:
     versions, most = jobs.peer_versions("jax", "torch"), len(machine.usable_cores())
     counts = sorted({most, *(1 << power for power in range(most.bit_length()))})
-    field = [
-        Entry(name, library, variant.format(cores=cores), cores)
-        for cores in counts
-        for name, library, variant in _LIBRARIES
-    ]
+    field = [Entry(OURS, "dfa", "opencl:cpu", cores) for cores in counts]
+    for cores in sorted({*counts[::2], most}):
+        field += [Entry("JAX", "jax", "in-out", cores), Entry("PyTorch eager", "torch", f"eager {cores}", cores)]
     processes, rows = Processes(), []
     for workload in (*STANDARD, CONVOLUTIONAL):
-        print("timing", workload, flush=True)
         task = Task(workload, "dfa", *samples_for(workload, sources), ROUNDS + 2, workload.rate)
         race = Race.on_cpu(processes, task, field)
         for _ in range(ROUNDS):
@@ -35,6 +32,7 @@ def measure(sources: Mapping[str, str]) -> dict[str, Any]:
         race.leave()
         steps = [{e.name: min(times) for e, times in race.times.items() if e.cores == cores} for cores in counts]
         rows.append({"workload": str(workload), "steps": steps})
+        print(json.dumps(rows[-1]), flush=True)
     limits = [processes.call(entry, process.flop_a_second) for entry in field if entry.name == OURS]
     processes.close()
     return {"versions": versions, "cores": counts, "flop_limits": limits, "rows": rows}
@@ -47,7 +45,8 @@ def as_table(result: Mapping[str, Any]) -> str:
         [row["workload"], *(_with_gain(times[OURS], row["steps"][0][OURS]) for times in row["steps"])] for row in rows
     ]
     ours.append(["FMA limit, GFLOP/s", *(f"{limit / 1e9:,.0f} ({limit / limits[0]:.1f}x)" for limit in limits)])
-    best = [_best_so_far(row["steps"]) for row in rows]
+    raced = [index for index, times in enumerate(rows[0]["steps"]) if peers_of(times)]
+    best = [_best_so_far([row["steps"][index] for index in raced]) for row in rows]
     peers = [
         [row["workload"], *(f"{microseconds(min(peers_of(times).values()))} (**{lead(times):.2f}x**)" for times in own)]
         for row, own in zip(rows, best, strict=True)
@@ -62,7 +61,7 @@ def as_table(result: Mapping[str, Any]) -> str:
             "## Our µs a DFA step, and the gain over one core",
             table(header, ours),
             "## The fastest peer's µs on up to so many cores, and our lead",
-            table(header, [*peers, ["Geometric mean", *means]]),
+            table([header[0], *(header[1 + index] for index in raced)], [*peers, ["Geometric mean", *means]]),
         ]
     )
 

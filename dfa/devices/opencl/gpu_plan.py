@@ -14,7 +14,7 @@ from dfa.devices.memory import ceil_div, round_up
 from dfa.devices.opencl.gpu_costs import ENTRIES, MEETING, job_time
 from dfa.devices.opencl.gpu_layout import RUN, Matrix, Product, dense_matrix, product_of
 from dfa.devices.opencl.gpu_stages import Chain, Node, stages
-from dfa.devices.opencl.gpu_tiles import WARP, Gpu, Tile, adding_tile, row_tiles, tiles_for
+from dfa.devices.opencl.gpu_tiles import WARP, Gpu, Tile, adding_tiles, row_tiles, tiles_for
 from dfa.devices.opencl.records import Encoder, Finish, Kind, Record
 
 GATHERED_AT_ONCE = 8
@@ -68,6 +68,9 @@ class _Option(NamedTuple):
     tile: Tile
     jobs: int
     time: float
+
+    def time_alone(self, gpu: Gpu) -> float:
+        return ceil_div(self.jobs, gpu.units) * self.time
 
 
 class Planner:
@@ -169,14 +172,14 @@ class Planner:
                 Work([Call(MatmulRoutine(product, tile), node, (out, a, b, start, side))], option.jobs, option.time)
             ]
         partial, adding = _halves(product, tile.parts)
-        adder = adding_tile(adding, self._gpu)
+        adder = _adding_option(adding, self._gpu)
         sums = self._scratch
         self._scratch += tile.parts * part_size(product)
         first = Call(MatmulRoutine(partial, tile), node, (sums, a, b, 0, 0))
-        second = Call(MatmulRoutine(adding, adder), node, (out, sums, 0, start, side))
+        second = Call(MatmulRoutine(adding, adder.tile), node, (out, sums, 0, start, side))
         return [
             Work([first], option.jobs, option.time),
-            Work([second], adder.jobs(adding), job_time(adder, adding, self._gpu)),
+            Work([second], adder.jobs, adder.time),
         ]
 
     def _offsets(self, node: Node) -> tuple[int, ...]:
@@ -220,20 +223,22 @@ def _row_option(product: Product, gpu: Gpu, rows: int) -> _Option:
     return _Option(tile, ceil_div(product.columns, tile.columns), time)
 
 
-def _adding_time(product: Product, option: _Option, gpu: Gpu) -> float:
-    if option.tile.parts == 1:
-        return 0.0
-    adding = _halves(product, option.tile.parts)[1]
-    adder = adding_tile(adding, gpu)
-    return MEETING + ceil_div(adder.jobs(adding), gpu.units) * job_time(adder, adding, gpu)
+@lru_cache(1024)
+def _adding_option(product: Product, gpu: Gpu) -> _Option:
+    options = (_Option(tile, tile.jobs(product), job_time(tile, product, gpu)) for tile in adding_tiles(product, gpu))
+    return min(options, key=lambda option: option.time_alone(gpu))
 
 
 def _time_alone(product: Product, gpu: Gpu, split: bool) -> float:
-    times = (
-        ceil_div(option.jobs, gpu.units) * option.time + _adding_time(product, option, gpu)
-        for option in _options(product, gpu, split)
-    )
-    return min(times, default=np.inf)
+    """With the best tile, and all multiprocessors to itself."""
+    options = _options(product, gpu, split)
+    if not options:
+        return np.inf
+    best = min(options, key=lambda option: option.time_alone(gpu))
+    if not split:
+        return best.time_alone(gpu)
+    adding = _adding_option(_halves(product, best.tile.parts)[1], gpu)
+    return best.time_alone(gpu) + MEETING + adding.time_alone(gpu)
 
 
 Shape = tuple[Product, bool]

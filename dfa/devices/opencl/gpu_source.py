@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from dfa.devices.memory import ceil_div
 from dfa.devices.opencl.gpu_plan import GATHERED_AT_ONCE, Call, MatmulRoutine, Plan, RecordRoutine, Work, part_size
-from dfa.devices.opencl.gpu_tiles import Gpu, Method
+from dfa.devices.opencl.gpu_tiles import WARP, Gpu, Method
 from dfa.devices.opencl.source import kernel_text
 
 Routine = MatmulRoutine | RecordRoutine
@@ -19,7 +19,12 @@ def plan_source(plan: Plan, gpu: Gpu) -> str:
     names = {routine: f"routine_{number}" for number, routine in enumerate(uses)}
     rooms = [each.tile.room(each.product, gpu) for each in uses if isinstance(each, MatmulRoutine)]
     constants: dict[str, object] = {method.name: method.value for method in Method}
-    constants |= {"GROUP": gpu.group, "GATHERED_AT_ONCE": GATHERED_AT_ONCE, "TENSOR_CORES": gpu.tensor_cores}
+    constants |= {
+        "GROUP": gpu.group,
+        "WARP": WARP,
+        "GATHERED_AT_ONCE": GATHERED_AT_ONCE,
+        "TENSOR_CORES": gpu.tensor_cores,
+    }
     constants |= {"ROOM": max([_SCORING_ROOM * gpu.group // 4, *rooms]), "LEAD_TICKS": lead_ticks(plan)}
     parts = [*_defines(constants), kernel_text(*_SHARED)]
     for routine, name in names.items():

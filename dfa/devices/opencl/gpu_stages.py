@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dfa.devices.memory import Tensor, View
-from dfa.devices.ops import Matmul, Op, Score
+from dfa.devices.ops import Gather, GatherImages, Matmul, Op, Score
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +62,8 @@ def stages(nodes: Sequence[Node]) -> list[list[Chain]]:
         touches = _touches(node)
         clashes = [(old, new) for new in touches for old in history[new.view.tensor] if new.clashes(old)]
         stage = max((ends[old.node] + (0 if new.chains_to(old) else 1) for old, new in clashes), default=0)
+        if node.ahead:
+            stage = max(stage, len(result) - 1)
         ends[node] = stage + 1 if node.split else stage
         result += [[] for _ in range(ends[node] + 1 - len(result))]
         result[stage] = _joined(result[stage], node, {old.node for old, _ in clashes})
@@ -85,18 +87,20 @@ def _joined(chains: list[Chain], node: Node, needed: set[Node]) -> list[Chain]:
 
 
 def _rotated(nodes: Sequence[Node]) -> list[Node]:
-    """A lone rank multiplies the error by B a tick late. At the end of the tick before, that joins the score's chain.
+    """Moves some of a lone rank's first operations to the end of the tick before, beside the scoring.
 
-    An operation that needs nothing from its own tick can move there without changing any result.
+    The product with B joins the score's chain there, and the next batch is gathered by work-groups that would idle.
+    An operation that needs nothing from its own tick can move without changing any result.
     """
     if not any(isinstance(node.op, Score) for node in nodes):
         return list(nodes)
     history: dict[Tensor, list[_Touch]] = defaultdict(list)
     staying, moving = [], []
     for node in nodes:
-        touches = _touches(node)
+        op, touches = node.op, _touches(node)
         needs_nothing = not any(new.clashes(old) for new in touches for old in history[new.view.tensor])
-        if node.chained_rows and node.op.lag == 1 and needs_nothing:
+        has_spare_slot = isinstance(op, Gather | GatherImages) and op.out.tensor.slots > 1
+        if needs_nothing and (has_spare_slot or (node.chained_rows and op.lag == 1)):
             moving.append(replace(node, ahead=1))
         else:
             staying.append(node)

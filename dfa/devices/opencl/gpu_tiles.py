@@ -12,6 +12,7 @@ from dfa.devices.opencl.gpu_layout import RUN, Product
 
 WARP = 32
 _MOST_SLICES = 32
+_SHORT_SUM = 16
 _MOST_BUFFERS = 6
 _RUNS_IN_FLIGHT = 32
 """That an item can fetch at once, and still keep in its registers."""
@@ -144,22 +145,25 @@ def tiles_for(product: Product, gpu: Gpu, split: bool = False) -> Iterator[Tile]
                 yield from (tile for tile in _sliced(outline, product, gpu, parts) if (tile.parts > 1) == split)
 
 
-def row_tiles(product: Product, gpu: Gpu, rows: int) -> Iterator[Tile]:
-    """Tiles of exactly this many rows, as wide as a work-group allows."""
+def row_tiles(product: Product, gpu: Gpu, rows: int) -> list[Tile]:
+    """Tiles of exactly this many rows, as wide as a work-group allows.
+
+    A short sum gets one slice. That needs no meeting, so a chain's products with B can run side by side.
+    """
     runs = ceil_div(product.columns, RUN)
     across = ceil_div(runs, ceil_div(runs, gpu.group))
-    return _sliced(Tile(Method.DIRECT, 1, across, rows, RUN), product, gpu, 1)
+    tiles = list(_sliced(Tile(Method.DIRECT, 1, across, rows, RUN), product, gpu, 1))
+    return tiles[:1] if product.depth <= _SHORT_SUM else tiles
 
 
-def adding_tile(product: Product, gpu: Gpu) -> Tile:
+def adding_tiles(product: Product, gpu: Gpu) -> Iterator[Tile]:
     """For a product whose `depth` is the number of partial sums to add."""
     runs = ceil_div(product.columns, RUN)
-    places = min(gpu.group, max(WARP, ceil_div(product.rows * runs, gpu.units)))
-    across = min(runs, places)
-    down = min(product.rows, places // across)
-    slices = min(gpu.group // (down * across), ceil_div(product.depth, 4))
-    item_rows = 4 if product.rows * runs > 2 * gpu.units * gpu.group else 1
-    return Tile(Method.ADD_PARTS, down, across, item_rows, RUN, slices, steps=ceil_div(product.depth, slices))
+    acrosses = {ceil_div(runs, ceil_div(runs, most)) for most in (8, WARP, gpu.group)}
+    for item_rows, down, across in combinations((1, 2, 4), (1, 2, 3, 4, 8, 16, 32), sorted(acrosses)):
+        slices = min(gpu.group // (down * across), ceil_div(product.depth, 4))
+        if slices and (down - 1) * item_rows < product.rows:
+            yield Tile(Method.ADD_PARTS, down, across, item_rows, RUN, slices, steps=ceil_div(product.depth, slices))
 
 
 def _items(product: Product, gpu: Gpu) -> list[tuple[Method, int, int]]:
@@ -179,10 +183,10 @@ def _sides(needed: int, unit: int) -> list[int]:
 
 
 def _sliced(outline: Tile, product: Product, gpu: Gpu, parts: int) -> Iterator[Tile]:
-    """With one slice, which needs no meeting, and with as many as there are items and terms for."""
+    """With one slice, which needs no meeting, with as many as there are items and terms for, and with half as many."""
     squares = ceil_div(ceil_div(product.depth, parts), outline.depth)
     most = min(gpu.group // outline.items, squares, _MOST_SLICES)
-    for slices in sorted({1, ceil_div(squares, ceil_div(squares, most))}):
+    for slices in sorted({ceil_div(squares, ceil_div(squares, count)) for count in (1, ceil_div(most, 2), most)}):
         tile = _with_turns(outline._replace(slices=slices), product, gpu, ceil_div(squares, slices))
         if tile:
             yield tile._replace(parts=ceil_div(product.depth, tile.turns * tile.depth))
