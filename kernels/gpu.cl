@@ -44,5 +44,6 @@ INLINE uint this_item() {
       tick + ahead - lag >= launch.first_step && tick + ahead - lag < launch.end_step) \
   routine(MEMORY, scratch, room, tick + ahead - lag, job, __VA_ARGS__)
 
+// On a GPU, a launch's range of operations counts stages.
 #define IN_LAUNCH(stage) (launch.first_op <= stage && stage < launch.end_op)
 #define FOR_JOBS(count) for (uint job = team.member; job < count; job += team.size)

@@ -1,10 +1,10 @@
 // The GPU's work on single entries. A job is `size` of them, counted row by row.
 
-#define FOR_ENTRIES(total, at_once) \
-  for (offset index = (offset)job * size + this_item(), end = min((offset)(job + 1) * size, (offset)(total)); index < end; \
-       index += at_once * GROUP)
+#define FOR_ENTRIES(total, at_once)                                                                            \
+  for (offset index = (offset)job * size + this_item(), end = min((offset)(job + 1) * size, (offset)(total)); \
+       index < end; index += at_once * GROUP)
 
-// An item reads several inputs before it writes any, so that their waits overlap.
+// Gathers whole samples. An item reads several inputs before it writes any, so that their waits overlap.
 INLINE void gather_entries(const Memory *memory, OpPointer op, int step, uint job, int size) {
   global const real *scale = locate(memory, op->side, step), *offsets = scale + op->side.stride;
   const uint columns = op->columns;

@@ -1,9 +1,10 @@
 // One tile of a matmul. The host repeats this file for each routine, and defines the fields of its Tile
 // (see gpu_tiles.py) and its matrices first.
 //
-// DOWN x ACROSS items cover the tile, each with ITEM_ROWS x ITEM_COLUMNS sums in registers. SLICES such sets of
-// items take turns at the terms, and their sums are added at the end, in order. With several PARTS, a job has only
-// a part of the terms, and leaves its sums in `scratch` for a later routine to add up.
+// A tile has DOWN x ACROSS places, each of ITEM_ROWS x ITEM_COLUMNS sums that one item keeps in its registers.
+// A place's terms are shared among SLICES items, whose sums are added at the end, in order. An item takes its terms
+// in TURNS turns, of STEPS squares each. With several PARTS, a job has only a part of the terms, and leaves its sums
+// in `scratch` for a later routine to add up.
 
 #define PLACES (DOWN * ACROSS)
 #define TILE_ROWS (DOWN * ITEM_ROWS)
@@ -17,6 +18,12 @@
 #define RUN_ROW(run) (top + A_SQUARE((run) / B_SQUARES / 4) * LESSER(ITEM_ROWS, 4) + (run) / B_SQUARES % 4)
 #define RUN_COLUMN(run) (left + B_SQUARE((run) % B_SQUARES) * 4)
 #define SUMS_OF(run) (real4)(sums[4 * (run)], sums[4 * (run) + 1], sums[4 * (run) + 2], sums[4 * (run) + 3])
+#define ADD_PRODUCTS(a_squares, b_squares)                          \
+  if (ROUNDED) REPEAT(i, A_SQUARES) round_square(a_squares[i]);     \
+  if (ROUNDED) REPEAT(j, B_SQUARES) round_square(b_squares[j]);     \
+  REPEAT(k, 4) REPEAT(r, ITEM_ROWS) REPEAT(c, ITEM_COLUMNS)         \
+    sums[r * ITEM_COLUMNS + c] =                                    \
+        fma(lane_of(a_squares[r / 4][k], r % 4), lane_of(b_squares[c / 4][k], c % 4), sums[r * ITEM_COLUMNS + c])
 
 constant Factor JOIN(NAME, _a) = {A_MATRIX, A_ALONG, TILE_ROWS, A_PITCH};
 constant Factor JOIN(NAME, _b) = {B_MATRIX, B_ALONG, TILE_COLUMNS, B_PITCH};
@@ -62,88 +69,7 @@ LINKAGE void NAME(ROUTINE_PARAMETERS) {
 
   real sums[ITEM_ROWS * ITEM_COLUMNS];
   REPEAT(i, ITEM_ROWS * ITEM_COLUMNS) sums[i] = 0;
-#define ADD_PRODUCTS(a_squares, b_squares)                                                                     \
-  if (ROUNDED) REPEAT(i, A_SQUARES) round_square(a_squares[i]);                                           \
-  if (ROUNDED) REPEAT(j, B_SQUARES) round_square(b_squares[j]);                                           \
-  REPEAT(k, 4) REPEAT(r, ITEM_ROWS) REPEAT(c, ITEM_COLUMNS)                                                \
-    sums[r * ITEM_COLUMNS + c] = fma(lane_of(a_squares[r / 4][k], r % 4),                            \
-                                     lane_of(b_squares[c / 4][k], c % 4), sums[r * ITEM_COLUMNS + c])
-
-#if METHOD == DIRECT
-  // Few items want each number, so they fetch their own: all of a turn's at once.
-#define TERM(s) (first_term + turn * DEPTH + ((s) * SLICES + own_slice) * 4)
-  _Pragma("nounroll") for (int turn = 0; multiplies && turn < TURNS; turn++) {
-    Square a_squares[STEPS][A_SQUARES], b_squares[STEPS][B_SQUARES];
-    REPEAT(s, STEPS) {
-      REPEAT(i, A_SQUARES)
-        fetch_square(A, a, tables, top + A_SQUARE(i) * LESSER(ITEM_ROWS, 4), ITEM_ROWS, TERM(s), a_squares[s][i]);
-      REPEAT(j, B_SQUARES) fetch_square(B, b, tables, left + B_SQUARE(j) * 4, 4, TERM(s), b_squares[s][j]);
-    }
-    finish_fetching();
-    REPEAT(s, STEPS) {
-      REPEAT(i, A_SQUARES) trim_square(A, TERM(s), a_squares[s][i]);
-      // Zeros in `a` cancel what is read twice, but not the padding of a row, which may hold anything.
-      if (B_ALONG) REPEAT(j, B_SQUARES) trim_square(B, TERM(s), b_squares[s][j]);
-      ADD_PRODUCTS(a_squares[s], b_squares[s]);
-    }
-  }
-
-#elif METHOD == ADD_PARTS
-  if (works) REPEAT(s, STEPS) {
-    global real *partial = a + (offset)(s * SLICES + slice) * PART_SIZE;
-    if (s * SLICES + slice < DEPTH) REPEAT(run, RUNS) {
-      const real4 terms = read_run(&A->matrix, partial, tables, RUN_ROW(run), RUN_COLUMN(run));
-      REPEAT(i, 4) sums[4 * run + i] += lane_of(terms, i);
-    }
-  }
-
-#else
-  // DEPTH terms at a time pass through local memory. Later turns' buffers fill while this one's is multiplied.
-#define BUFFER(turn) (room + (int)((uint)(turn) % BUFFERS) * (A_ROOM + B_ROOM))
-#define A_COPIES CEILING(TILE_ROWS * DEPTH / 4, GROUP)
-#define COPIES (A_COPIES + CEILING(TILE_COLUMNS * DEPTH / 4, GROUP))
-#define START_COPY(turn, n)                                                                                       \
-  if (n < A_COPIES)                                                                                               \
-    stage_run(A, a, tables, (turn) < TURNS, top, first_term + (turn) * DEPTH, DEPTH, item + n * GROUP, BUFFER(turn)); \
-  else                                                                                                            \
-    stage_run(B, b, tables, (turn) < TURNS, left, first_term + (turn) * DEPTH, DEPTH, item + (n - A_COPIES) * GROUP, \
-              BUFFER(turn) + A_ROOM)
-  REPEAT(turn, BUFFERS - 1) {
-    REPEAT(n, COPIES) START_COPY(turn, n);
-    end_copies();
-  }
-
-#if METHOD == TENSOR  // items side by side bring different terms, and items one above another different columns
-#define TERM_SQUARES(s) ((s) * SLICES * 4)
-  const int a_first = staged_at(A, y, own_slice * 4 + x % 4, 0);
-  const int b_first = staged_at(B, x / 4 * 8 + y % 2 * 4 + y % 8 / 2, own_slice * 4 + x % 4, 0);
-#else
-#define TERM_SQUARES(s) ((s) * SLICES)
-  const int a_first = staged_at(A, y, own_slice, 0), b_first = staged_at(B, x, own_slice, 0);
-#endif
-  _Pragma("nounroll") for (int turn = 0; turn < TURNS; turn++) {
-    await_copies(BUFFERS - 2);
-    barrier(CLK_LOCAL_MEM_FENCE);
-    local const real4 *a_tile = BUFFER(turn) + a_first, *b_tile = BUFFER(turn) + A_ROOM + b_first;
-    if (TURNS >= BUFFERS && (!multiplies || COPIES_FIRST)) REPEAT(n, COPIES) START_COPY(turn + BUFFERS - 1, n);
-    if (multiplies) REPEAT(s, STEPS) {
-      Square a_squares[A_SQUARES], b_squares[B_SQUARES];
-      REPEAT(i, A_SQUARES) staged_square(A, a_tile, i * DOWN, TERM_SQUARES(s), a_squares[i]);
-      REPEAT(j, METHOD == TENSOR ? 1 : B_SQUARES) staged_square(B, b_tile, j * ACROSS, TERM_SQUARES(s), b_squares[j]);
-      // Reads of local memory queue behind copies, so a share of the copies starts only once these reads have.
-      if (TURNS >= BUFFERS && !COPIES_FIRST) REPEAT(n, COPIES) if (n % STEPS == s) { START_COPY(turn + BUFFERS - 1, n); }
-#if METHOD == TENSOR
-      REPEAT(pair, ITEM_ROWS / 2) REPEAT(c, 4)
-        multiply_in_warp(a_squares[pair / 2], pair % 2 * 2, b_squares[0], c, sums + pair * 16 + c);
-#else
-      ADD_PRODUCTS(a_squares, b_squares);
-#endif
-    }
-    end_copies();
-  }
-#undef TERM_SQUARES
-  barrier(CLK_LOCAL_MEM_FENCE);
-#endif
+  THE_SUM;  // the host puts one of the gpu_sum files here
 
   REPEAT(pass, RUNS / PASS_RUNS) {
     if (pass + 1 < RUNS / PASS_RUNS)

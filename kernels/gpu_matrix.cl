@@ -97,7 +97,8 @@ INLINE void copy_run(PLACED, bool wanted, int row, int column, int down, int acr
   } else {
     REPEAT(i, 4) {
       const int bytes = inside(m, row + down, column + across, i) ? 4 : 0;
-      COPY_IF(wanted, ONE_NUMBER, (local real *)to + i, entry_past(m, base, tables, row, column + i, down, across), bytes);
+      global real *from = entry_past(m, base, tables, row, column + i, down, across);
+      COPY_IF(wanted, ONE_NUMBER, (local real *)to + i, from, bytes);
     }
   }
 }

@@ -1,7 +1,8 @@
 // A routine for anything but a matmul. The host repeats this file for each, and defines its RECORD first.
 
 LINKAGE void NAME(ROUTINE_PARAMETERS) {
-  const Memory memory = {arena, tables, inputs, targets, order, first_position, samples, end_position, batch, byte_inputs};
+  const Memory memory = {arena, tables, inputs, targets, order,
+                         first_position, samples, end_position, batch, byte_inputs};
   Op op = RECORD;
   op.out.offset = out_at, op.a.offset = a_at, op.b.offset = b_at, op.start.offset = start_at, op.side.offset = side_at;
 #if LANES

@@ -10,7 +10,8 @@ typedef struct {
 } Team;
 
 #if RESIDENT
-enum { ROLL = 0, SIZE = 32, ARRIVED = 64, LEFT = 96 };  // each counter has a cache line
+#define SPACING 32  // gives each counter a cache line
+enum { ROLL = 0, SIZE = SPACING, ARRIVED = 2 * SPACING, LEFT = 3 * SPACING };
 #define CLOSED 0x10000
 #define PATIENCE 1000  // looks at the roll: about half a millisecond
 
@@ -61,7 +62,7 @@ INLINE void meet(Team *team) {
 // The last group to leave clears the counters for the next launch.
 INLINE void leave(const Team *team) {
   if (get_local_id(0) == 0 && atomic_inc(team->counters + LEFT) == get_num_groups(0) - 1)
-    for (int counter = ROLL; counter <= LEFT; counter += SIZE) team->counters[counter] = 0;
+    for (int counter = ROLL; counter <= LEFT; counter += SPACING) team->counters[counter] = 0;
 }
 
 #else  // Each stage is a launch of its own.

@@ -3,6 +3,7 @@
 #
 # Usage: DFA_EXTRAS=peers scripts/run scripts/results.sh PART...
 # Parts: runs scaling simulate peers interfaces gestures stability accuracy bf16
+#        and, where the machine has them: gpu (a GPU), threads and pipeline (16 cores)
 #
 #   MNIST, CIFAR10  where those are (default: downloaded by name)
 #   GESTURES        a folder with gestures-train.csv.gz and gestures-test.csv.gz
@@ -35,7 +36,11 @@ for part in "$@"; do
       bench simulate --name simulate-8x512 "${deep[@]}" --layers 8x512 --ranks 1,2,4,8,16,32,64,256
       bench simulate --name simulate-14x784 "${deep[@]}" --layers 14x784 --ranks 1,4,16 --machine shared-memory
       ;;
-    peers | accuracy | bf16) bench "$part" --mnist "$mnist" --cifar10 "$cifar10" ;;
+    pipeline)
+      bench speedup --device opencl:cpu --rule dfa --ranks 2,5,15 --repeats 2
+      bench speedup --device opencl:cpu --rule dfa --name speedup-14x784 "${deep[@]}" --layers 14x784 --epochs 1 --validation 0.6 --ranks 4,8,16 --delay 8 --repeats 1
+      ;;
+    peers | accuracy | bf16 | gpu | threads) bench "$part" --mnist "$mnist" --cifar10 "$cifar10" ;;
     interfaces) bench interfaces --mnist "$mnist" ${TABLES:+--tables "$TABLES"} ;;
     gestures) bench gestures --data "$GESTURES/gestures-train.csv.gz" --test-data "$GESTURES/gestures-test.csv.gz" ;;
     stability) bench stability --mnist "$mnist" ;;

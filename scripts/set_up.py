@@ -59,6 +59,16 @@ def opencl_works(kind: str = "opencl:cpu") -> bool:
     return succeeds(PYTHON, "-m", "dfa.doctor", "--only", kind, quiet=True, **local)
 
 
+def shut_out_crashing_drivers() -> None:
+    """scripts/run links the system's drivers in beside PoCL, unless an empty file holds a link's place."""
+    for driver in Path(os.environ.get("OPENCL_VENDOR_PATH", "/etc/OpenCL/vendors")).glob("*.icd"):
+        link = POCL / "etc/OpenCL/vendors" / f"system-{driver.name}"
+        link.symlink_to(driver)
+        if "pocl" in driver.name or not opencl_works():
+            link.unlink()
+            link.touch()
+
+
 def provide_opencl() -> None:
     """Even beside a GPU, since short runs are faster on the CPU."""
     if opencl_works():
@@ -68,6 +78,7 @@ def provide_opencl() -> None:
     if pip_install("py-rattler"):
         succeeds(PYTHON, "-c", INSTALL_POCL, POCL, quiet=True)
         if opencl_works():
+            shut_out_crashing_drivers()
             return
     shutil.rmtree(POCL, ignore_errors=True)
     apt_install("pocl-opencl-icd")

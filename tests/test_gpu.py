@@ -99,7 +99,7 @@ def test_the_work_of_a_stage_may_run_in_any_order(convolutions, hidden, batch, r
                 if call.waits:
                     unordered.append([])
                 leaves_parts = isinstance(call.routine, MatmulRoutine) and call.routine.tile.parts > 1
-                if not call.first_job and not leaves_parts:
+                if not call.job_offset and not leaves_parts:
                     unordered[-1].append(replace(call.node.op, lag=call.node.op.lag - call.node.ahead))
             reordered += [op for links in unordered for op in shuffler.sample(links, len(links))]
     assert len(reordered) == len(todo)

@@ -1,12 +1,16 @@
-"""A model among threads and forks, and `fit` among signals."""
+"""Threads, forks, signals, idle ranks and the environment that scripts/run makes."""
 
+import os
+import pty
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import python, summary
+from helpers import ROOT, assert_identical, python, summary, tensors, train_here, train_many
 
 import dfa
 
@@ -69,3 +73,37 @@ def test_fit_saves_and_then_passes_a_signal_on(number, epochs):
 def test_an_ignored_signal_stays_ignored():
     assert python("-c", SIGNALLED, int(signal.SIGHUP), 2, "ignoring").returncode == 0
     assert summary("run")["epochs"] == 2
+
+
+def test_closing_the_terminal_saves_the_run():
+    screen, terminal = pty.openpty()
+    words = "-m", "dfa.train", "--epochs=100000", "--max-seconds=60", "--device=numpy", "--out=run"
+    job = subprocess.Popen([sys.executable, *words], stdout=terminal)
+    os.close(terminal)
+    while b"loss" not in os.read(screen, 4096):
+        pass
+    os.close(screen)
+    job.send_signal(signal.SIGHUP)
+    assert job.wait(60) == 128 + signal.SIGHUP
+    assert Path("run/checkpoints/000001").is_dir()
+
+
+def test_a_rank_with_nothing_to_do_idles():
+    np.savez("data.npz", x_train=X, y_train=X[:, 0])
+    flags = {"data": "data.npz", "layers": [2], "epochs": 1}
+    (folder,) = train_many(5, [flags])
+    assert_identical(tensors(folder), tensors(train_here(**flags)))
+
+
+def test_scripts_run_keeps_the_systems_drivers(tmp_path):
+    vendors, system = tmp_path / "env/pocl/etc/OpenCL/vendors", tmp_path / "system"
+    for folder in vendors, system:
+        folder.mkdir(parents=True)
+        (folder / "pocl.icd").write_text(f"PoCL in {folder.name}\n")
+    (system / "card.icd").write_text("a card\n")
+    (tmp_path / "env/stamp-mpich").write_text(f"{ROOT}\n{(ROOT / 'pyproject.toml').read_text()}")
+    env = {"PATH": os.environ["PATH"], "DFA_ENV": str(tmp_path / "env"), "OPENCL_VENDOR_PATH": str(system)}
+    listing = subprocess.check_output(
+        [ROOT / "scripts/run", "sh", "-c", 'cat "$OCL_ICD_VENDORS"/*'], env=env, text=True
+    )
+    assert listing.splitlines() == ["PoCL in vendors", "a card"]

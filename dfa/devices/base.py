@@ -114,7 +114,7 @@ class Device(ABC):
 
     def allocate(self, arena: Arena) -> None:
         """Makes the arena real, filled with zeros. Programs bound to an earlier arena must not run again."""
-        self.host = paged_zeros(arena.size, self.dtype)
+        self.host = paged_zeros(max(arena.size, LINE), self.dtype)  # an idle rank has an empty arena
 
     def use_mail(self, window: Array) -> None:
         """Sets the shared memory that holds the rings of `Exchange` operations."""

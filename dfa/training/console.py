@@ -28,10 +28,7 @@ class Console:
 
     def say(self, text: str) -> None:
         if self._speaks:
-            try:
-                print("\r\x1b[K" * self._live + _printable(text), flush=True)
-            except BrokenPipeError:  # a reader such as `head` has left, and the run is still worth finishing
-                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            _write("\r\x1b[K" * self._live + _printable(text) + "\n")
             self._last = perf_counter()
 
     def header(self, run: Run) -> None:
@@ -85,11 +82,7 @@ class Console:
     def progress(self, epoch: int, epochs: int, done: float, loss: float) -> None:
         if self._live:
             filled = round(done * _BAR)
-            print(
-                f"\repoch {epoch}/{epochs} [{'#' * filled:<{_BAR}}] {done:4.0%}  loss {loss:.4f}\x1b[K",
-                end="",
-                flush=True,
-            )
+            _write(f"\repoch {epoch}/{epochs} [{'#' * filled:<{_BAR}}] {done:4.0%}  loss {loss:.4f}\x1b[K")
         elif done < 1 and perf_counter() - self._last > _QUIET_SECONDS:
             self.say(f"  ... {done:.0%} of epoch {epoch}, loss {loss:.4f}")
 
@@ -127,6 +120,13 @@ def _quality(label: str, row: Mapping[str, Any], split: str) -> str:
     if accuracy is not None and not math.isnan(accuracy):
         return f"{label} {accuracy:.2%}  "
     return "" if rmse is None or math.isnan(rmse) else f"{label} RMSE {rmse:.4g}, R² {row[f'{split}_r2']:.3f}  "
+
+
+def _write(text: str) -> None:
+    try:
+        print(text, end="", flush=True)
+    except OSError:  # a terminal has closed, or a reader such as `head` has left, and the run is still worth saving
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _printable(text: str) -> str:

@@ -8,7 +8,6 @@ from time import perf_counter
 
 OUT_OF_TIME = 1000
 """A reason to stop. The others are signals' numbers, and 0 is none."""
-_STOPPING = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
 class Stopping:
@@ -23,7 +22,9 @@ class Stopping:
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
         """Enter this after compiling, because LLVM puts in handlers of its own."""
-        numbers = [number for number in _STOPPING if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            numbers.append(signal.SIGHUP)
         if threading.current_thread() is not threading.main_thread():
             numbers = []
         before = {number: signal.signal(number, self._note) for number in numbers}

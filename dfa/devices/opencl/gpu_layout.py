@@ -123,6 +123,7 @@ def _left_axes(view: View, encoder: Encoder) -> tuple[Axis, Axis, int]:
     if not window:
         (block,) = view.blocks()
         return Axis.strided(height, block.stride), Axis.strided(width, 1), block.offset
+    assert view.columns == tensor.whole.columns
     pixel, channels = blocks[0].stride, len(blocks[0].columns)
     line = pixel * window.padded[1]
     place_steps = pixel * window.stride[1], line * window.stride[0], line * window.padded[0]

@@ -44,7 +44,8 @@ class Call(NamedTuple):
     node: Node
     offsets: tuple[int, ...]
     """Where its matrices begin, in the order of `_PLACED`."""
-    first_job: int = 0
+    job_offset: int = 0
+    """Tiles are numbered down the rows first, so a chain reaches those to the right by adding multiples of its jobs."""
     waits: bool = False
 
 

@@ -10,6 +10,12 @@ from dfa.devices.opencl.source import kernel_text
 
 Routine = MatmulRoutine | RecordRoutine
 _SHARED = "gpu.cl", "gpu_team.cl", "gpu_matrix.cl", "gpu_products.cl", "gpu_entries.cl", "gpu_score.cl"
+_SUMS = {
+    Method.DIRECT: "gpu_sum_direct.cl",
+    Method.STAGED: "gpu_sum_staged.cl",
+    Method.TENSOR: "gpu_sum_staged.cl",
+    Method.ADD_PARTS: "gpu_sum_parts.cl",
+}
 _SCORING_ROOM = 6
 """Numbers of local memory for each work-item."""
 
@@ -29,12 +35,13 @@ def plan_source(plan: Plan, gpu: Gpu) -> str:
     parts = [*_defines(constants), kernel_text(*_SHARED)]
     for routine, name in names.items():
         if isinstance(routine, MatmulRoutine):
-            own, template = _matmul_constants(routine, gpu), "gpu_matmul.cl"
+            own = _matmul_constants(routine, gpu)
+            template = kernel_text("gpu_matmul.cl").replace("THE_SUM;", kernel_text(_SUMS[routine.tile.method]))
         else:
             own = {"RECORD": routine.record.flat(), "JOB_SIZE": routine.job_size, "LANES": routine.lanes}
-            template = "gpu_record.cl"
+            template = kernel_text("gpu_record.cl")
         own |= {"NAME": name, "LINKAGE": "INLINE" if uses[routine] == 1 else "SHARED"}
-        parts += [*_defines(own), kernel_text(template), *(f"#undef {key}" for key in own)]
+        parts += [*_defines(own), template, *(f"#undef {key}" for key in own)]
     stages = [line for number, stage in enumerate(plan.stages) for line in _stage(number, stage, names)]
     return "\n".join([*parts, kernel_text("gpu_run.cl").replace("STAGES;", "\n".join(stages))])
 
@@ -58,8 +65,8 @@ def _stage(number: int, works: list[Work], names: Mapping[Routine, str]) -> Iter
     yield "} meet(&team); }"
 
 
-def _call(call: Call, name: str, first_job: int) -> str:
-    arguments = name, call.node.op.lag, call.node.ahead, f"job - {first_job} + {call.first_job}", *call.offsets
+def _call(call: Call, name: str, jobs_before: int) -> str:
+    arguments = name, call.node.op.lag, call.node.ahead, f"job - {jobs_before} + {call.job_offset}", *call.offsets
     return f"CALL({', '.join(map(str, arguments))});"
 
 

@@ -205,7 +205,7 @@ def _with_turns(tile: Tile, product: Product, gpu: Gpu, squares: int) -> Tile | 
             return tile
         fitting = gpu.room // sum(staging.room for staging in tile.staging(product))
         if fitting >= turns:
-            return tile._replace(buffers=turns + 1)
+            return tile._replace(buffers=turns + 1)  # all are filled at the start, so the spare one takes no room
         if fitting >= (3 if most_steps > 1 else 2):
             return tile._replace(buffers=min(fitting, _MOST_BUFFERS))
         most_steps //= 2

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import platform
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,6 +18,7 @@ from dfa import machine
 from dfa.errors import DfaError
 
 _METHOD = "POCL_WORK_GROUP_METHOD"
+_setting_method = threading.Lock()
 
 
 @cache
@@ -51,7 +53,7 @@ def is_gpu(device: cl.Device) -> bool:
 
 
 def gpus_for(turn: int, found: Sequence[cl.Device], numbers: Sequence[int] | None = None) -> list[cl.Device]:
-    """In the order that a host's rank should try them. Ranks take the GPUs in turn: those numbered, or the best kind."""
+    """In the order that a host's rank should try them. Ranks take turns at those numbered, or at the cards."""
     gpus = [device for device in found if is_gpu(device)]
     if numbers:
         if max(numbers) >= len(gpus):
@@ -98,14 +100,15 @@ def sole_compiler() -> Iterator[None]:
 @contextmanager
 def compiling_many_barriers() -> Iterator[None]:
     """PoCL's usual way with barriers takes time that doubles with each one in a branch, so this asks for another."""
-    usual = os.environ.get(_METHOD)
-    os.environ[_METHOD] = "cbs"
-    try:
-        yield
-    finally:
-        del os.environ[_METHOD]
-        if usual:
-            os.environ[_METHOD] = usual
+    with _setting_method:
+        usual = os.environ.get(_METHOD)
+        os.environ[_METHOD] = "cbs"
+        try:
+            yield
+        finally:
+            del os.environ[_METHOD]
+            if usual:
+                os.environ[_METHOD] = usual
 
 
 def build(context: cl.Context, source: str) -> cl.Program:
