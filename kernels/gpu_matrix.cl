@@ -68,50 +68,53 @@ INLINE void write_run(PLACED, int row, int column, const real *lanes) {
   }
 }
 
-// Copies to local memory, with zeros past the matrix's edge.
+// Copies to local memory, with zeros past the matrix's edge. Each macro reads only the bytes that it is told to.
 // On NVIDIA's GPUs since Ampere, copies go on in the background until they are awaited.
 #if ASYNC_COPIES
 #define end_copies() __asm__ volatile("cp.async.commit_group;" : : : "memory")
 #define await_copies(but) __asm__ volatile("cp.async.wait_group %0;" : : "n"(but) : "memory")
-
-// The instruction reads only as many bytes as it is told, and fills the rest with zeros.
-#define COPY_IF(wanted, size, to, from, bytes)                                                        \
-  __asm__ volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async." size ", %2; }"                \
+#define COPY_IF(wanted, how, to, from, bytes)                                          \
+  __asm__ volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async." how ", %2; }" \
                    : : "r"((uint)(size_t)(to)), "l"(from), "r"(bytes), "r"((int)(wanted)) : "memory")
-#define WHOLE_RUN "cg.shared.global [%0], [%1], 16"
-#define ONE_NUMBER "ca.shared.global [%0], [%1], 4"
+#define copy_vector_if(wanted, to, from, bytes) COPY_IF(wanted, "cg.shared.global [%0], [%1], 16", to, from, bytes)
+#define copy_number_if(wanted, to, from, bytes) COPY_IF(wanted, "ca.shared.global [%0], [%1], 4", to, from, bytes)
+#define keep_apart(address) __asm__("" : "+l"(address))
+#else
+#define end_copies()
+#define await_copies(but)
+#define keep_apart(address)
+
+INLINE void copy_vector_if(bool wanted, local real4 *to, global const real *from, int bytes) {
+  if (!wanted) return;
+  const real4 run = bytes ? *(global const real4 *)from : (real4)0;
+  const int count = bytes / sizeof(real);
+  *to = (real4)(run.x, count > 1 ? run.y : 0, count > 2 ? run.z : 0, count > 3 ? run.w : 0);
+}
+
+INLINE void copy_number_if(bool wanted, local real *to, global const real *from, int bytes) {
+  if (wanted) *to = bytes ? *from : 0;
+}
+#endif
 
 // The entry some way on from another. In a loop, the compiler then works out the first of them only once.
 INLINE global real *entry_past(PLACED, int row, int column, int down, int across) {
   const bool plain_rows = !m->rows.inner && !m->rows.table, plain_columns = !m->columns.inner && !m->columns.table;
   global real *first = entry(m, base, tables, plain_rows ? row : row + down, plain_columns ? column : column + across);
-  __asm__("" : "+l"(first));
+  keep_apart(first);
   return first + ((plain_rows ? down * m->rows.steps[0] : 0) + (plain_columns ? across * m->columns.steps[0] : 0));
 }
 
 INLINE void copy_run(PLACED, bool wanted, int row, int column, int down, int across, local real4 *to) {
+  const int size = sizeof(real);
   if (m->aligned) {
-    const int filled = m->columns.count % 4 ? 4 * min(4, m->columns.count - column - across) : 16;
+    const int filled = m->columns.count % 4 ? size * min(4, m->columns.count - column - across) : size * 4;
     const int bytes = inside(m, row + down, column + across, 0) ? filled : 0;
-    COPY_IF(wanted, WHOLE_RUN, to, entry_past(m, base, tables, row, column, down, across), bytes);
+    copy_vector_if(wanted, to, entry_past(m, base, tables, row, column, down, across), bytes);
   } else {
     REPEAT(i, 4) {
-      const int bytes = inside(m, row + down, column + across, i) ? 4 : 0;
+      const int bytes = inside(m, row + down, column + across, i) ? size : 0;
       global real *from = entry_past(m, base, tables, row, column + i, down, across);
-      COPY_IF(wanted, ONE_NUMBER, (local real *)to + i, from, bytes);
+      copy_number_if(wanted, (local real *)to + i, from, bytes);
     }
   }
 }
-#else
-#define end_copies()
-#define await_copies(but)
-
-INLINE void copy_run(PLACED, bool wanted, int row, int column, int down, int across, local real4 *to) {
-  if (!wanted) return;
-  row += down, column += across;
-  const real4 run = read_run(m, base, tables, row, column);
-  real lanes[4];
-  REPEAT(i, 4) lanes[i] = inside(m, row, column, i) ? lane_of(run, i) : 0;
-  *to = (real4)(lanes[0], lanes[1], lanes[2], lanes[3]);
-}
-#endif

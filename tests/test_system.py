@@ -31,7 +31,7 @@ pytestmark = pytest.mark.system
 )
 def test_no_races_or_stray_accesses_under_oclgrind(kernels, vectors):
     env = {"DFA_VECTOR_BYTES": vectors}
-    if kernels == "gpu":  # Oclgrind cannot run a function that returns a struct, once that is inlined
+    if kernels == "gpu":  # Oclgrind cannot run inlined struct results, or the odd-width integers of optimised code
         env["OCLGRIND_BUILD_OPTIONS"] = "-Dalways_inline=noinline -cl-opt-disable"
     done = python(ROOT / "tests/small_kernels.py", kernels, launcher=["oclgrind", "--data-races"], env=env, timeout=600)
     assert (done.returncode, done.stderr) == (0, "")
