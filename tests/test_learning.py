@@ -110,6 +110,21 @@ def test_any_pooled_convolution_matches_numpy(shape, filters, first_pool, rule):
     assert_close(dfa.fit(x, y, device="opencl:cpu", threads=2, micro_batches=2, **flags).tensors, expected, 1e-10)
 
 
+@pytest.mark.parametrize("device", ["numpy", "opencl:cpu"])
+def test_equality_in_a_formula(device):
+    @extend.activation
+    def rectified(a):
+        return a * (abs(a) == a) + a * (a != a)
+
+    own, built_in = (
+        dfa.fit(
+            IMAGES, LABELS, layers=[9], activation=name, initialiser="he", lr=0.1, device=device, **ONE_STEP
+        ).tensors
+        for name in ("rectified", "relu")
+    )
+    assert_close(own, built_in, 1e-6)
+
+
 def test_pooling_follows_an_activation_that_falls():
     @extend.activation
     def valley(a):

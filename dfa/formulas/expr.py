@@ -70,6 +70,14 @@ class Expr:
     def __le__(self, other: Expr | float) -> Expr:
         return 1 - (self > other)
 
+    def __eq__(self, other: Expr | float) -> Expr:  # type: ignore[override]
+        return (self >= other) * (self <= other)
+
+    def __ne__(self, other: Expr | float) -> Expr:  # type: ignore[override]
+        return 1 - (self == other)
+
+    __hash__ = object.__hash__  # dictionaries and sets tell nodes apart by identity
+
     def __abs__(self) -> Expr:
         return maximum(self, -self)
 
