@@ -59,14 +59,14 @@ def check_opencl(cpu_only: bool = False) -> bool:
 
 def try_device(index: int) -> None:
     from dfa.devices.opencl import cpu, gpu, runtime
-    from dfa.devices.trial import try_matmul
+    from dfa.devices.trial import try_matmuls
     from dfa.formulas.traced import Formulas
 
     found = runtime.find_devices()[index]
     if runtime.is_gpu(found):
-        try_matmul(gpu.GpuDevice(found, Formulas(), "float32"))
+        try_matmuls(gpu.GpuDevice(found, Formulas(), "float32"))
     else:
-        try_matmul(cpu.CpuDevice(found, Formulas(), "float32", 1))
+        try_matmuls(cpu.CpuDevice(found, Formulas(), "float32", 1))
 
 
 def check_mpi() -> bool:

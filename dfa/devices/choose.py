@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from dfa.config.settings import Settings
 from dfa.devices.base import Device
-from dfa.devices.trial import try_matmul
+from dfa.devices.trial import try_matmuls
 from dfa.errors import DfaError
 from dfa.formulas.traced import Formulas
 from dfa.parallel.world import World
@@ -79,7 +79,7 @@ def _open_opencl(
         try:
             if runtime.is_gpu(candidate) if settings.kernels == "auto" else settings.kernels == "gpu":
                 device = GpuDevice(candidate, formulas, settings.precision)
-                try_matmul(device)
+                try_matmuls(device)
             else:
                 with nullcontext() if turn else runtime.sole_compiler():
                     device = CpuDevice(candidate, formulas, settings.precision, threads)
