@@ -36,7 +36,6 @@ INLINE void fetch_square(constant Factor *f, global real *base, global const int
 #else
 #define finish_fetching()
 #endif
-#define COPIES_FIRST 0
 
 // Zeroes a fetched square's terms past the end of the sum.
 INLINE void trim_square(constant Factor *f, int term, Square square) {

@@ -28,13 +28,13 @@ _Pragma("nounroll") for (int turn = 0; turn < TURNS; turn++) {
   await_copies(BUFFERS - 2);
   barrier(CLK_LOCAL_MEM_FENCE);
   local const real4 *a_tile = BUFFER(turn) + a_first, *b_tile = BUFFER(turn) + A_ROOM + b_first;
-  if (TURNS >= BUFFERS && (!multiplies || COPIES_FIRST)) REPEAT(n, COPIES) START_COPY(turn + BUFFERS - 1, n);
+  if (TURNS >= BUFFERS && !multiplies) REPEAT(n, COPIES) START_COPY(turn + BUFFERS - 1, n);
   if (multiplies) REPEAT(s, STEPS) {
     Square a_squares[A_SQUARES], b_squares[B_SQUARES];
     REPEAT(i, A_SQUARES) staged_square(A, a_tile, i * DOWN, TERM_SQUARES(s), a_squares[i]);
     REPEAT(j, METHOD == TENSOR ? 1 : B_SQUARES) staged_square(B, b_tile, j * ACROSS, TERM_SQUARES(s), b_squares[j]);
     // Reads of local memory queue behind copies, so a share of the copies starts only once these reads have.
-    if (TURNS >= BUFFERS && !COPIES_FIRST)
+    if (TURNS >= BUFFERS)
       REPEAT(n, COPIES) if (n % STEPS == s) { START_COPY(turn + BUFFERS - 1, n); }
 #if METHOD == TENSOR
     REPEAT(pair, ITEM_ROWS / 2) REPEAT(c, 4)

@@ -55,7 +55,7 @@ class GpuDevice(OpenclDevice):
             size,
             self.has_bf16,
         )
-        # OpenCL does not promise that one work-group sees another's writes within a launch. These two do.
+        # OpenCL does not promise that work-groups see each other's writes within a launch. NVIDIA and PoCL do.
         self.resident = generation >= _VOLTA or (is_pocl(device) and not is_gpu(device))
         self._features = {
             "ON_GPU": is_gpu(device),
@@ -133,7 +133,6 @@ class GpuDevice(OpenclDevice):
     def _zeros(self, size: int) -> cl.Buffer:
         buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
         for first in range(0, size, _FILLED_AT_ONCE):
-            cl.enqueue_fill_buffer(
-                self._queue, buffer, np.zeros(1, np.int32), first, min(_FILLED_AT_ONCE, size - first)
-            ).wait()
+            length = min(_FILLED_AT_ONCE, size - first)
+            cl.enqueue_fill_buffer(self._queue, buffer, np.zeros(1, np.int32), first, length).wait()
         return buffer
