@@ -45,7 +45,7 @@ def find_devices() -> list[cl.Device]:
     for runtime in platforms:
         with suppress(cl.Error):  # a driver with no hardware
             devices += runtime.get_devices()
-    return devices
+    return list(dict.fromkeys(devices))  # a driver that is registered twice lists its devices twice
 
 
 def is_gpu(device: cl.Device) -> bool:
