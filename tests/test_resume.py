@@ -7,6 +7,7 @@ import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from helpers import assert_identical, finish, refuse, start, succeed, summary, tensors, train_here
@@ -105,6 +106,14 @@ def test_a_finished_run_is_extended_and_other_changes_are_refused(blobs):
     model = dfa.fit(resume="run", epochs=5)
     assert [row["epoch"] for row in model.metrics] == [1, 2, 3, 4, 5]
     assert_identical(model.tensors, tensors(train_here(**given, epochs=5)))
+
+
+def test_one_changed_pixel_is_noticed():
+    images, labels = np.random.default_rng(0).integers(0, 256, (5000, 30), np.uint8), np.arange(5000) % 3
+    dfa.fit(images, labels, epochs=1, layers=[4], scale="none", lr=1e-5, out="run")
+    images[4001, 7] ^= 1
+    with pytest.raises(DfaError, match="not the same"):
+        dfa.fit(images, labels, resume="run", epochs=2)
 
 
 def test_early_stopping_keeps_the_best_model(blobs):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import mmap
-import zlib
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from isal.isal_zlib import crc32
 from numpy.typing import NDArray
 
 from dfa.config.settings import Settings
@@ -20,6 +20,7 @@ from dfa.parallel.world import World
 
 Order = NDArray[np.int32]
 _MOST_FILLED = 0.4
+_CHECKED_AT_ONCE = 1 << 22  # numbers
 
 
 class Arrays(NamedTuple):
@@ -44,6 +45,15 @@ class Arrays(NamedTuple):
         else:
             inputs = world.spread(self.inputs, readers)
         return Arrays(self.rows, inputs, world.spread(self.targets, [placement.helper]))
+
+
+class Fingerprint(NamedTuple):
+    """Checksums by which a resumed run knows its data."""
+
+    outline: int
+    """Of all targets, the scaling and up to a thousand of the samples."""
+    inputs: int
+    """Of all the samples."""
 
 
 class Zeros(NamedTuple):
@@ -79,11 +89,15 @@ class Dataset:
     def training_rows(self) -> int:
         return self.train.rows - self.validation_rows
 
-    def fingerprint(self) -> int:
-        """On rank 0: a checksum of all targets, the scaling and up to a thousand of the samples."""
-        assert self.train.targets is not None
-        parts = self.train.targets, self.encoding.scaling.astype(np.float32), self._some_inputs()
-        return zlib.crc32(b"".join(part.tobytes() for part in parts))
+    def fingerprint(self) -> Fingerprint:
+        """On rank 0."""
+        inputs, targets = self.train.inputs, self.train.targets
+        assert inputs is not None and targets is not None
+        parts = targets, self.encoding.scaling.astype(np.float32), self._some_inputs()
+        checksum, rows = 0, max(1, _CHECKED_AT_ONCE // inputs[0].size)
+        for first in range(0, len(inputs), rows):
+            checksum = crc32(np.ascontiguousarray(inputs[first : first + rows]).data, checksum)
+        return Fingerprint(crc32(b"".join(part.tobytes() for part in parts)), checksum)
 
     def zeros(self) -> Zeros:
         """On rank 0. An input that is seldom zero keeps its offset, which may dwarf it and would cost digits later."""

@@ -31,6 +31,8 @@ class Progress:
     """Where a run has got to. Nothing is in flight at a checkpoint, so with the tensors this is all of its state."""
 
     fingerprint: int
+    inputs_checksum: int | None = None
+    """These two are the data's `Fingerprint`. A checkpoint may lack the second."""
     steps: int = 0
     epoch_steps: int = 0
     """Steps done in the epoch after the last of `rows`. The next three are that epoch's so far."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dfa.config.settings import Settings
-from dfa.data.dataset import Dataset, Zeros
+from dfa.data.dataset import Dataset, Fingerprint, Zeros
 from dfa.data.encoding import Encoding
 from dfa.data.preparation import load
 from dfa.devices.base import Device
@@ -87,7 +87,7 @@ class Run:
 
     settings: Settings
     data: Dataset
-    fingerprint: int
+    fingerprint: Fingerprint
     description: Description
     costs: Costs
     worker: Worker

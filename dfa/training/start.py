@@ -6,6 +6,7 @@ from typing import Any
 
 from dfa.config.settings import Settings, flag, parsed
 from dfa.config.sources import chosen
+from dfa.data.dataset import Fingerprint
 from dfa.data.encoding import Encoding
 from dfa.devices.base import Array
 from dfa.engine.worker import Worker
@@ -75,12 +76,13 @@ def initialise(worker: Worker, settings: Settings) -> None:
                 worker.scatter(name, partial(_rows_of, next(matrices)) if world.rank == 0 else None, pieces)
 
 
-def restore(worker: Worker, names: list[str], checkpoint: Checkpoint | None, fingerprint: int) -> None:
+def restore(worker: Worker, names: list[str], checkpoint: Checkpoint | None, fingerprint: Fingerprint) -> None:
     """Only rank 0 has the checkpoint."""
 
     def check() -> None:
         assert checkpoint
-        if checkpoint.progress.fingerprint != fingerprint:
+        saved = checkpoint.progress
+        if saved.fingerprint != fingerprint.outline or saved.inputs_checksum not in (None, fingerprint.inputs):
             raise DfaError(
                 "the data is not the same as when the run began, so it cannot continue. "
                 "Start a new run from it with --init"

@@ -53,7 +53,7 @@ def train(world: World, settings: Settings, console: Console, hooks: Hooks = Hoo
         world.attempt(lambda: stack.enter_context(folder.lock()), [0])
         if settings.init and hooks.lasting:  # resuming needs its encoding, whatever becomes of the original
             world.attempt(lambda: shutil.copyfile(ModelFile(str(settings.init)).path, folder.path / INIT), [0])
-        return _carry_out(run, folder, console, Progress(run.fingerprint), stopping, hooks)
+        return _carry_out(run, folder, console, Progress(*run.fingerprint), stopping, hooks)
 
 
 def resume(world: World, path: str, changes: Mapping[str, Any], console: Console, hooks: Hooks = Hooks()) -> Outcome:  # noqa: B008
@@ -66,7 +66,7 @@ def resume(world: World, path: str, changes: Mapping[str, Any], console: Console
         if saved and len(saved.rows) + bool(saved.epoch_steps) > (settings.epochs or 0):
             raise SharedError(f"{path} has already trained more than {settings.epochs} epochs")
         run = Run.build(world, settings, console, hooks.loader, checkpoint)
-        progress = saved or Progress(run.fingerprint)
+        progress = saved or Progress(*run.fingerprint)
         world.attempt(lambda: _rewind(folder, run.settings, checkpoint, progress), [0])
         console.say(f"resuming {path} at step {progress.steps:,}")
         return _carry_out(run, folder, console, progress, stopping, hooks)
