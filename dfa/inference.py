@@ -10,7 +10,7 @@ import numpy as np
 from dfa.config.settings import Settings
 from dfa.data.dataset import Arrays
 from dfa.devices.base import Array
-from dfa.devices.choose import Work, open_device
+from dfa.devices.choose import Demand, open_device
 from dfa.devices.memory import ceil_div, even_parts
 from dfa.engine.sweep import Job
 from dfa.engine.worker import Source, Worker
@@ -85,9 +85,9 @@ class Predictor:
         """`rows` are those of the request that it is first needed for."""
         network, large = self._description.network, sizes[-1] > _SMALL_BATCHES[-1]
         stage = network.step_work(min(240, sizes[0]), trains=False) / (1 if large else _WAKING_THREADS)
-        work = Work(stage, rows * network.sample_work)
+        demand = Demand(stage, rows * network.sample_work)
         jobs = [Job.forward(network, self._placement, samples, scored=False) for samples in sizes]
-        device = open_device(self._world, self._settings, self._description.formulas(), work, self._say)
+        device = open_device(self._world, self._settings, self._description.formulas(), demand, self._say)
         worker = Worker(self._world, device, jobs, self._scaling, self._settings.transport)
         for name in worker.tensor_names:
             worker.scatter(name, self._model)

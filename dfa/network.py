@@ -117,7 +117,7 @@ class Network:
 
     def step_work(self, batch: int, trains: bool) -> float:
         """Multiply-adds in an average stage of a step, with moving a weight counted as four."""
-        work = sum(layer.inputs * layer.width * (batch * layer.positions + 4) for layer in self.layers)
+        work = batch * self.sample_work + 4 * sum(layer.inputs * layer.width for layer in self.layers)
         return work * (2 if trains else 1) / (len(self.layers) + 2)
 
     def tensor_shape(self, name: str, index: int) -> tuple[int, ...] | None:

@@ -202,8 +202,8 @@ def test_auto_says_why_it_leaves_a_failing_gpu_for_the_cpu(monkeypatch):
     monkeypatch.setattr(runtime, "gpus_for", lambda *_: [card])
     monkeypatch.setattr(runtime, "is_gpu", lambda device: device is card or is_gpu(device))
     monkeypatch.setattr(GpuDevice, "__init__", fail)
-    choose.open_device(World(), Settings(), Formulas(), choose.Work(1e6, 1e9), notes.append)
+    choose.open_device(World(), Settings(), Formulas(), choose.Demand(1e6, 1e9), notes.append)
     assert not notes  # a short run never asks for the GPU
-    device = choose.open_device(World(), Settings(), Formulas(), choose.Work(1e8, 1e13), notes.append)
+    device = choose.open_device(World(), Settings(), Formulas(), choose.Demand(1e8, 1e13), notes.append)
     assert notes == [f"note     falling back to {device.name}: it cannot compile"]
     assert device.shares_memory

@@ -68,9 +68,11 @@ def _finish(path: Path, kind: str, result: dict[str, Any], text: str) -> None:
     print(path, path.with_suffix(".md"), *plot_result(path, path.parent), sep=", ")
 
 
-def _data_parser(mode: str, about: str | None, parts: Collection[str] = ()) -> Parser:
+def _data_parser(mode: str, about: str | None, parts: Collection[str] = (), cifar10: bool = False) -> Parser:
     parser = _parser(mode, about)
     parser.add_argument("--mnist", default="mnist", metavar="NAME|PATH")
+    if cifar10:
+        parser.add_argument("--cifar10", default="cifar10", metavar="NAME|PATH")
     if parts:
         parser.add_argument(
             "--parts", default=",".join(parts), help="the others keep their saved results (default: %(default)s)"
@@ -144,8 +146,7 @@ def peers(arguments: list[str]) -> None:
     from dfa.bench import jobs, peers, peers_table
     from dfa.config.values import one_of
 
-    parser = _data_parser("peers", peers.__doc__, peers.PARTS)
-    parser.add_argument("--cifar10", default="cifar10", metavar="NAME|PATH")
+    parser = _data_parser("peers", peers.__doc__, peers.PARTS, cifar10=True)
     given = vars(parser.parse_args(arguments))
     path = jobs.result_path(given["out"], given["name"])
     result = peers.run(path, _saved(path), _take(given, "parts", one_of(peers.PARTS)), given)
@@ -156,8 +157,7 @@ def gpu(arguments: list[str]) -> None:
     from dfa.bench import gpu, gpu_table, jobs
     from dfa.config.values import one_of
 
-    parser = _data_parser("gpu", gpu.__doc__, gpu.PARTS)
-    parser.add_argument("--cifar10", default="cifar10", metavar="NAME|PATH")
+    parser = _data_parser("gpu", gpu.__doc__, gpu.PARTS, cifar10=True)
     given = vars(parser.parse_args(arguments))
     path = jobs.result_path(given["out"], given["name"], gpu.card().name)
     result = gpu.run(path, _saved(path), _take(given, "parts", one_of(gpu.PARTS)), given)
@@ -167,8 +167,7 @@ def gpu(arguments: list[str]) -> None:
 def threads(arguments: list[str]) -> None:
     from dfa.bench import jobs, threads
 
-    parser = _data_parser("threads", threads.__doc__)
-    parser.add_argument("--cifar10", default="cifar10", metavar="NAME|PATH")
+    parser = _data_parser("threads", threads.__doc__, cifar10=True)
     given = vars(parser.parse_args(arguments))
     result = threads.measure(given)
     _finish(jobs.result_path(given["out"], given["name"]), "threads", result, threads.as_table(result))
@@ -178,8 +177,7 @@ def accuracy(arguments: list[str]) -> None:
     from dfa.bench import accuracy, jobs
     from dfa.config.values import one_of
 
-    parser = _data_parser("accuracy", accuracy.__doc__, accuracy.ROWS)
-    parser.add_argument("--cifar10", default="cifar10", metavar="NAME|PATH")
+    parser = _data_parser("accuracy", accuracy.__doc__, accuracy.ROWS, cifar10=True)
     parser.add_argument(
         "--note", action="append", help="a remark to put under the table, such as where the data came from"
     )
@@ -196,8 +194,7 @@ def accuracy(arguments: list[str]) -> None:
 def bf16(arguments: list[str]) -> None:
     from dfa.bench import bf16, jobs
 
-    parser = _data_parser("bf16", bf16.__doc__)
-    parser.add_argument("--cifar10", default="cifar10", metavar="NAME|PATH")
+    parser = _data_parser("bf16", bf16.__doc__, cifar10=True)
     given = vars(parser.parse_args(arguments))
     result = bf16.measure(given)
     _finish(jobs.result_path(given["out"], given["name"]), "bf16", result, bf16.as_table(result))

@@ -64,9 +64,8 @@ def hardware() -> str:
 
 def result_path(out: str | None, name: str, gpu: str = "") -> Path:
     """Results are kept by hardware, so that one machine's never replace another's."""
-    slug = re.sub(r"[^a-z0-9.]+", "-", re.sub(r"\(r\)|\(tm\)|processor|cpu", "", (gpu or hardware()).lower())).strip(
-        "-"
-    )
+    words = re.sub(r"\(r\)|\(tm\)|processor|cpu", "", (gpu or hardware()).lower())
+    slug = re.sub(r"[^a-z0-9.]+", "-", words).strip("-")
     folder = Path(out or f"results/{slug}")
     folder.mkdir(parents=True, exist_ok=True)
     return folder / f"{name}.json"

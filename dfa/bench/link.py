@@ -17,7 +17,7 @@ def main(world: World) -> None:
     import numpy as np
 
     from dfa.config.settings import Settings
-    from dfa.devices.choose import Work, open_device
+    from dfa.devices.choose import Demand, open_device
     from dfa.engine.sweep import Job
     from dfa.engine.worker import Worker
     from dfa.formulas.traced import Formulas
@@ -26,7 +26,7 @@ def main(world: World) -> None:
     from dfa.parallel.schedule import Schedule
 
     settings = Settings(device=sys.argv[1], threads=1)
-    device = open_device(world, settings, Formulas(), Work(), print)
+    device = open_device(world, settings, Formulas(), Demand(), print)
 
     def round_trip(transport: str, batch: int, width: int) -> float:
         """A layer's output goes one way and a tiny error comes back, with no arithmetic."""

@@ -21,11 +21,11 @@ WORTH_COMPILING = 3e11
 WORTH_A_GPU_STAGE = 1e6
 """Multiply-adds that a few cores do while a GPU gets through its shortest stage: some microseconds."""
 WORTH_A_GPU_MESSAGE = 1e8
-"""The same for the time that ranks take to copy a message from one GPU context to another."""
+"""The same for the time that ranks take to copy a message from one GPU context to another. Not measured."""
 
 
-class Work(NamedTuple):
-    """In multiply-adds."""
+class Demand(NamedTuple):
+    """What a device is wanted for, in multiply-adds."""
 
     stage: float = 0
     """Of an average layer's step."""
@@ -36,13 +36,15 @@ class Work(NamedTuple):
         return self.total >= WORTH_COMPILING and self.stage >= (WORTH_A_GPU_MESSAGE if ranks > 1 else WORTH_A_GPU_STAGE)
 
 
-def open_device(world: World, settings: Settings, formulas: Formulas, work: Work, say: Callable[[str], None]) -> Device:
+def open_device(
+    world: World, settings: Settings, formulas: Formulas, demand: Demand, say: Callable[[str], None]
+) -> Device:
     """One rank on each host compiles first, for the others' cache."""
 
     def open_own() -> Device:
         if settings.device != "numpy":
             try:
-                return _open_opencl(world, settings, formulas, threads, work.suits_gpu(world.size), say)
+                return _open_opencl(world, settings, formulas, threads, demand.suits_gpu(world.size), say)
             except DfaError as error:
                 if settings.device != "auto" or settings.gpus:
                     raise
@@ -51,7 +53,7 @@ def open_device(world: World, settings: Settings, formulas: Formulas, work: Work
 
         return NumpyDevice(formulas, settings.precision, threads)
 
-    threads = settings.threads or max(1, min(world.own_cores, int(work.stage // WORK_A_THREAD)))
+    threads = settings.threads or max(1, min(world.own_cores, int(demand.stage // WORK_A_THREAD)))
     first = world.attempt(lambda: open_own() if world.rank == world.neighbours[0] else None)
     return world.attempt(lambda: first or open_own())
 

@@ -11,7 +11,7 @@ from dfa.data.dataset import Dataset, Fingerprint, Zeros
 from dfa.data.encoding import Encoding
 from dfa.data.preparation import load
 from dfa.devices.base import Device
-from dfa.devices.choose import Work, open_device
+from dfa.devices.choose import Demand, open_device
 from dfa.engine.costs import measure_costs
 from dfa.engine.lowering import Learning, rounded_layers
 from dfa.engine.parameters import state_names
@@ -62,7 +62,9 @@ class Outline(NamedTuple):
             dense_targets=bare.encoding.targets.dense,
         )
         total = 2 * network.sample_work * bare.training_rows * (settings.epochs or 1)
-        device = open_device(world, settings, formulas, Work(network.step_work(batch, trains=True), total), console.say)
+        device = open_device(
+            world, settings, formulas, Demand(network.step_work(batch, trains=True), total), console.say
+        )
         plain = not (settings.flip or settings.crop or network.layers[0].window)
         zeros = world.from_root(lambda: data.zeros() if data and plain and batch >= _LATE_OFFSETS_FROM else Zeros())
         costs = world.from_root(lambda: measure_costs(device, network, batch, settings.rule, zeros.filled))

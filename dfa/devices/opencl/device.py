@@ -42,8 +42,8 @@ class OpenclDevice(Device):
     def allocate(self, arena: Arena) -> None:
         self._check_size("this rank's share of the network", arena.size * self.dtype.itemsize)
         super().allocate(arena)
-        self._tables, self._arguments_set = None, False
         self._encoder.tables = Tables()
+        self._renew_tables()
 
     def feed(
         self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32], first: int = 0, total: int = 0
@@ -69,7 +69,7 @@ class OpenclDevice(Device):
         return self._kernels[-1]
 
     def _renew_tables(self) -> None:
-        """Encoding operations may have added to them."""
+        """For when the encoder's tables may have changed. The next launch uploads them."""
         self._tables, self._arguments_set = None, False
 
     def _set_arguments(self) -> None:

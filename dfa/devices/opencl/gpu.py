@@ -12,7 +12,7 @@ from dfa.devices.opencl.device import OpenclDevice, set_launch
 from dfa.devices.opencl.gpu_costs import MEETING
 from dfa.devices.opencl.gpu_layout import RUN
 from dfa.devices.opencl.gpu_plan import Plan, Planner, stage_time
-from dfa.devices.opencl.gpu_source import lead_ticks, plan_source
+from dfa.devices.opencl.gpu_source import plan_source
 from dfa.devices.opencl.gpu_tiles import Gpu
 from dfa.devices.opencl.records import pack_launch
 from dfa.devices.opencl.runtime import cl, compiling_many_barriers, is_gpu, is_pocl, nvidia_generation
@@ -88,8 +88,7 @@ class GpuDevice(OpenclDevice):
         return self.compiled(self.plan(todo), batch)
 
     def compiled(self, plan: Plan, batch: int) -> StagedProgram:
-        calls = sum(len(work.calls) for stage in plan.stages for work in stage)
-        if not is_gpu(self._device) and calls * self.gpu.group > _ITEM_CALLS_ON_A_CPU:
+        if not is_gpu(self._device) and len(plan.calls) * self.gpu.group > _ITEM_CALLS_ON_A_CPU:
             raise DfaError("the network has too many layers for the GPU kernels on a CPU. Leave out --kernels gpu")
         wide = max(len(self.host), plan.scratch) >= 1 << 31
         source = plan_source(plan, self.gpu)
@@ -97,7 +96,7 @@ class GpuDevice(OpenclDevice):
             kernel = self._build(source, "run", WIDTH=1, NATIVE=0, WIDE=wide, RESIDENT=self.resident, **self._features)
         scratch = self._zeros(max(1, plan.scratch) * self.dtype.itemsize)
         jobs, group = [sum(work.jobs for work in stage) for stage in plan.stages], self.gpu.group
-        lead = lead_ticks(plan)
+        lead = plan.lead_ticks
 
         def launch(groups: int, stages: range, *limits: int) -> None:
             set_launch(kernel, pack_launch(stages.start, stages.stop, batch, *self._pass, *limits))

@@ -13,7 +13,7 @@ from dfa.devices.opencl.gpu_tiles import WARP, Gpu, Method, Tile
 MEETING = 1080
 """Of all work-groups, timed as a stage with no work."""
 ENTRIES = 350
-"""A turn of a loop that reads entries and writes them, timed in pooling."""
+"""A turn of a loop that reads entries and writes them. An estimate, within 15% of pooling's measured times."""
 _SCHEDULERS = 4
 """Warps that a multiprocessor can start an instruction for at once."""
 _SECTOR_BYTES, _LINE_RUNS = 32, 8

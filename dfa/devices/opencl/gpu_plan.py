@@ -64,6 +64,15 @@ class Plan(NamedTuple):
     scratch: int
     """Numbers of room for partial sums."""
 
+    @property
+    def calls(self) -> list[Call]:
+        return [call for stage in self.stages for work in stage for call in work.calls]
+
+    @property
+    def lead_ticks(self) -> int:
+        """How many ticks before a launch's first its work begins."""
+        return max((call.node.ahead for call in self.calls), default=0)
+
 
 class _Option(NamedTuple):
     tile: Tile

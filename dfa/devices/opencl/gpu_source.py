@@ -21,7 +21,7 @@ _SCORING_ROOM = 6
 
 
 def plan_source(plan: Plan, gpu: Gpu) -> str:
-    uses = Counter(call.routine for stage in plan.stages for work in stage for call in work.calls)
+    uses = Counter(call.routine for call in plan.calls)
     names = {routine: f"routine_{number}" for number, routine in enumerate(uses)}
     rooms = [each.tile.room(each.product, gpu) for each in uses if isinstance(each, MatmulRoutine)]
     constants: dict[str, object] = {method.name: method.value for method in Method}
@@ -31,7 +31,7 @@ def plan_source(plan: Plan, gpu: Gpu) -> str:
         "GATHERED_AT_ONCE": GATHERED_AT_ONCE,
         "TENSOR_CORES": gpu.tensor_cores,
     }
-    constants |= {"ROOM": max([_SCORING_ROOM * gpu.group // 4, *rooms]), "LEAD_TICKS": lead_ticks(plan)}
+    constants |= {"ROOM": max([_SCORING_ROOM * gpu.group // 4, *rooms]), "LEAD_TICKS": plan.lead_ticks}
     parts = [*_defines(constants), kernel_text(*_SHARED)]
     for routine, name in names.items():
         if isinstance(routine, MatmulRoutine):
@@ -44,11 +44,6 @@ def plan_source(plan: Plan, gpu: Gpu) -> str:
         parts += [*_defines(own), template, *(f"#undef {key}" for key in own)]
     stages = [line for number, stage in enumerate(plan.stages) for line in _stage(number, stage, names)]
     return "\n".join([*parts, kernel_text("gpu_run.cl").replace("STAGES;", "\n".join(stages))])
-
-
-def lead_ticks(plan: Plan) -> int:
-    """How many ticks before a launch's first its work begins."""
-    return max((call.node.ahead for stage in plan.stages for work in stage for call in work.calls), default=0)
 
 
 def _stage(number: int, works: list[Work], names: Mapping[Routine, str]) -> Iterator[str]:

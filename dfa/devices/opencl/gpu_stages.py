@@ -7,7 +7,7 @@ form a chain: one work-group takes a few rows through all of them, within one st
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -55,20 +55,15 @@ class _Touch(NamedTuple):
 
 def stages(nodes: Sequence[Node]) -> list[list[Chain]]:
     """Each operation goes to the earliest stage that its inputs allow."""
-    history: dict[Tensor, list[_Touch]] = defaultdict(list)
     ends: dict[Node, int] = {}
     result: list[list[Chain]] = []
-    for node in _rotated(nodes):
-        touches = _touches(node)
-        clashes = [(old, new) for new in touches for old in history[new.view.tensor] if new.clashes(old)]
+    for node, clashes in _with_clashes(_rotated(nodes)):
         stage = max((ends[old.node] + (0 if new.chains_to(old) else 1) for old, new in clashes), default=0)
         if node.ahead:
             stage = max(stage, len(result) - 1)
         ends[node] = stage + 1 if node.split else stage
         result += [[] for _ in range(ends[node] + 1 - len(result))]
         result[stage] = _joined(result[stage], node, {old.node for old, _ in clashes})
-        for touch in touches:
-            history[touch.view.tensor].append(touch)
     return result
 
 
@@ -94,19 +89,25 @@ def _rotated(nodes: Sequence[Node]) -> list[Node]:
     """
     if not any(isinstance(node.op, Score) for node in nodes):
         return list(nodes)
-    history: dict[Tensor, list[_Touch]] = defaultdict(list)
     staying, moving = [], []
-    for node in nodes:
-        op, touches = node.op, _touches(node)
-        needs_nothing = not any(new.clashes(old) for new in touches for old in history[new.view.tensor])
+    for node, clashes in _with_clashes(nodes):
+        op = node.op
         has_spare_slot = isinstance(op, Gather | GatherImages) and op.out.tensor.slots > 1
-        if needs_nothing and (has_spare_slot or (node.chained_rows and op.lag == 1)):
+        if not clashes and (has_spare_slot or (node.chained_rows and op.lag == 1)):
             moving.append(replace(node, ahead=1))
         else:
             staying.append(node)
+    return staying + moving
+
+
+def _with_clashes(nodes: Sequence[Node]) -> Iterator[tuple[Node, list[tuple[_Touch, _Touch]]]]:
+    """Each node, with each pair of an earlier node's touch and its own that must keep their order."""
+    history: dict[Tensor, list[_Touch]] = defaultdict(list)
+    for node in nodes:
+        touches = _touches(node)
+        yield node, [(old, new) for new in touches for old in history[new.view.tensor] if new.clashes(old)]
         for touch in touches:
             history[touch.view.tensor].append(touch)
-    return staying + moving
 
 
 def _touches(node: Node) -> list[_Touch]:
