@@ -42,11 +42,15 @@ class CpuDevice(OpenclDevice):
             *["cpu_zeros.cl", "cpu_sparse.cl"] * self.skips_zeros,
         ]
         self._records: list[tuple[int, ...]] = []
-        self._kernel = self._build(
+        self._team_buffer = self._wrap(self._team_lines, cl.mem_flags.READ_WRITE)
+        self._clock = np.zeros(3, np.int64)  # ticks in all, copying mail, and waiting for it
+        self._clock_buffer = cl.Buffer(self._context, cl.mem_flags.COPY_HOST_PTR, hostbuf=self._clock)
+        self.does_mail = is_pocl(device) and sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
+        self._build(
             kernel_text(
                 "cpu_vectors.cl", *matmuls, "cpu_pooled.cl", "cpu_rows.cl", "cpu_team.cl", "cpu_mail.cl", "cpu.cl"
             ),
-            "run",
+            self._first_launch,
             WIDTH=self._shape.width,
             PANEL=self._shape.panel,
             SKIPS_ZEROS=self.skips_zeros,
@@ -60,13 +64,12 @@ class CpuDevice(OpenclDevice):
             RUN_GROUP=RUN_GROUP,
             LINE_INTS=COUNTER_INTS,
         )
-        self._team_buffer = self._wrap(self._team_lines, cl.mem_flags.READ_WRITE)
-        self._clock = np.zeros(3, np.int64)  # ticks in all, copying mail, and waiting for it
-        self._clock_buffer = cl.Buffer(self._context, cl.mem_flags.COPY_HOST_PTR, hostbuf=self._clock)
+
+    def _first_launch(self, kernel: cl.Kernel) -> None:
+        self._kernel = kernel
         for index, buffer in enumerate([self._team_buffer, self._nothing, self._clock_buffer], 6):
-            self._kernel.set_arg(index, buffer)
-        self.does_mail = is_pocl(device) and sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
-        self._program(range(0), 1, 1)(0, 0, 0, 0)  # PoCL finishes compiling at the first launch
+            kernel.set_arg(index, buffer)
+        self._program(range(0), 1, 1)(0, 0, 0, 0)
 
     def panels(self, inputs: int, width: int, batch: int) -> list[Panel]:
         return self._shape.panels(inputs, width, batch)

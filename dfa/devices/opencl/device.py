@@ -1,13 +1,16 @@
 """What the CPU and GPU devices share: buffers, samples and the arguments of their kernels."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
 from dfa.devices.base import Array, Device
 from dfa.devices.memory import Arena
+from dfa.devices.opencl.kernel_cache import launch_first
 from dfa.devices.opencl.offsets import Tables
 from dfa.devices.opencl.records import Encoder
-from dfa.devices.opencl.runtime import build, cl, describe
+from dfa.devices.opencl.runtime import cl, context_of, describe
 from dfa.devices.opencl.source import program_source
 from dfa.errors import DfaError
 from dfa.formulas.traced import Formulas
@@ -27,7 +30,7 @@ class OpenclDevice(Device):
         if self.dtype == np.float64 and "cl_khr_fp64" not in device.extensions:
             raise DfaError(f"{describe(device)} has no float64")
         self._device = device
-        self._context = cl.Context([device])
+        self._context = context_of(device)
         self._queue = cl.CommandQueue(self._context)
         self._encoder = Encoder(list(formulas.activations))
         self._nothing = self._copy(np.zeros(64, np.int64))
@@ -62,11 +65,16 @@ class OpenclDevice(Device):
     def finish(self) -> None:
         self._queue.finish()
 
-    def _build(self, text: str, name: str, **defines: int) -> cl.Kernel:
+    def _build(self, text: str, first_launch: Callable[[cl.Kernel], None], **defines: int) -> None:
+        """Hands the text's kernel, `run`, to `first_launch`."""
+
+        def launch(program: cl.Program) -> None:
+            self._kernels.append(cl.Kernel(program, "run"))
+            self._arguments_set = False
+            first_launch(self._kernels[-1])
+
         source = program_source(text, {**defines, "DOUBLE": self.dtype == np.float64}, self.formulas)
-        self._kernels.append(cl.Kernel(build(self._context, source), name))
-        self._arguments_set = False
-        return self._kernels[-1]
+        launch_first(self._context, source, launch)
 
     def _renew_tables(self) -> None:
         """For when the encoder's tables may have changed. The next launch uploads them."""

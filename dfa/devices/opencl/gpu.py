@@ -91,9 +91,18 @@ class GpuDevice(OpenclDevice):
         if not is_gpu(self._device) and len(plan.calls) * self.gpu.group > _ITEM_CALLS_ON_A_CPU:
             raise DfaError("the network has too many layers for the GPU kernels on a CPU. Leave out --kernels gpu")
         wide = max(len(self.host), plan.scratch) >= 1 << 31
-        source = plan_source(plan, self.gpu)
+        defines = {"WIDTH": 1, "NATIVE": 0, "WIDE": wide, "RESIDENT": self.resident, **self._features}
+        programs: list[StagedProgram] = []
+
+        def first_launch(kernel: cl.Kernel) -> None:
+            programs.append(self._replaying(kernel, plan, batch))
+            programs[0](0, 1, 0, 0)
+
         with compiling_many_barriers():
-            kernel = self._build(source, "run", WIDTH=1, NATIVE=0, WIDE=wide, RESIDENT=self.resident, **self._features)
+            self._build(plan_source(plan, self.gpu), first_launch, **defines)
+        return programs[0]
+
+    def _replaying(self, kernel: cl.Kernel, plan: Plan, batch: int) -> StagedProgram:
         scratch = self._zeros(max(1, plan.scratch) * self.dtype.itemsize)
         jobs, group = [sum(work.jobs for work in stage) for stage in plan.stages], self.gpu.group
         lead = plan.lead_ticks
@@ -118,8 +127,6 @@ class GpuDevice(OpenclDevice):
                         launch(jobs[stage], range(stage, stage + 1), *limits, tick)
             self._queue.finish()
 
-        with compiling_many_barriers():  # PoCL finishes compiling at the first launch
-            program(0, 1, 0, 0)
         return program
 
     def _order_buffer(self, order: NDArray[np.int32]) -> cl.Buffer:

@@ -1,15 +1,15 @@
 """Finds OpenCL devices and builds programs on them."""
 
-import fcntl
 import os
 import platform
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
+from pathlib import Path
 
-# PoCL's cache is enough, and pyopencl's own takes file locks that hang on NFS. It reads this on import.
+# pyopencl's cache takes file locks that hang on NFS, so kernel_cache.py stands in. It reads this on import.
 os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
 
 import pyopencl as cl
@@ -17,8 +17,8 @@ import pyopencl as cl
 from dfa import machine
 from dfa.errors import DfaError
 
-_METHOD = "POCL_WORK_GROUP_METHOD"
-_setting_method = threading.Lock()
+_POOL_SIZES = {"POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"}  # its name changed in PoCL 4
+_changing_environment = threading.Lock()
 
 
 @cache
@@ -27,25 +27,41 @@ def _first_process() -> int:
     return os.getpid()
 
 
-def find_devices() -> list[cl.Device]:
-    """Every OpenCL device of every runtime. PoCL reads its settings here, once a process."""
+def find_devices(pool: int | None = None) -> list[cl.Device]:
+    """Every OpenCL device of every runtime.
+
+    The first call in a process fixes the threads in PoCL's `pool`, all of which wake for each launch.
+    """
     if _first_process() != os.getpid():
         raise DfaError(
             "OpenCL's threads do not survive a fork. Start the process with multiprocessing's `spawn` method"
         )
-    os.environ.setdefault("POCL_DEVICES", "pthread basic")
-    os.environ.setdefault("POCL_SIGFPE_HANDLER", "0")
-    # A cache for each host: hosts that share a home folder would corrupt a common one.
-    os.environ.setdefault("POCL_CACHE_DIR", str(machine.cache_folder() / f"pocl-{platform.node()}"))
-    try:
-        platforms = cl.get_platforms()
-    except cl.Error:
-        return []
+    threads = str(pool or machine.own_core_count())
+    ours = {
+        "POCL_DEVICES": "basic" if pool == 1 else "pthread basic",
+        "POCL_SIGFPE_HANDLER": "0",
+        "POCL_CACHE_DIR": str(pocl_folder()),
+    }
+    if not _POOL_SIZES & os.environ.keys():
+        ours |= dict.fromkeys(_POOL_SIZES, threads)
     devices = []
-    for runtime in platforms:
-        with suppress(cl.Error):  # a driver with no hardware
-            devices += runtime.get_devices()
+    with _environment({name: value for name, value in ours.items() if name not in os.environ}), suppress(cl.Error):
+        for runtime in cl.get_platforms():
+            with suppress(cl.Error):  # a driver with no hardware
+                devices += runtime.get_devices()
     return list(dict.fromkeys(devices))  # a driver that is registered twice lists its devices twice
+
+
+@cache
+def pocl_folder() -> Path:
+    """A cache for each host: hosts that share a home folder would corrupt a common one."""
+    return Path(os.environ.get("POCL_CACHE_DIR") or machine.cache_folder() / f"pocl-{platform.node()}").absolute()
+
+
+@cache
+def context_of(device: cl.Device) -> cl.Context:
+    """One for the process, so that its programs can be used again."""
+    return cl.Context([device])
 
 
 def is_gpu(device: cl.Device) -> bool:
@@ -88,35 +104,36 @@ def describe(device: cl.Device) -> str:
     return f"{device.name.strip()} ({runtime} {device.driver_version})"
 
 
-@contextmanager
-def sole_compiler() -> Iterator[None]:
-    """Jobs that start together take turns, because PoCL's cache breaks when two write the same entry."""
-    with (machine.cache_folder() / f"compiling-{platform.node()}").open("w") as lock:
-        with suppress(OSError):  # a file system without locks
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-
-
-@contextmanager
-def compiling_many_barriers() -> Iterator[None]:
+def compiling_many_barriers() -> AbstractContextManager[None]:
     """PoCL's usual way with barriers takes time that doubles with each one in a branch, so this asks for another."""
-    with _setting_method:
-        usual = os.environ.get(_METHOD)
-        os.environ[_METHOD] = "cbs"
+    return _environment({"POCL_WORK_GROUP_METHOD": "cbs"})
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Only for a while, so that child processes choose for themselves."""
+    with _changing_environment:
+        before = {name: os.environ[name] for name in variables if name in os.environ}
+        os.environ.update(variables)
         try:
             yield
         finally:
-            del os.environ[_METHOD]
-            if usual:
-                os.environ[_METHOD] = usual
+            for name in variables:
+                del os.environ[name]
+            os.environ.update(before)
 
 
-def build(context: cl.Context, source: str) -> cl.Program:
+def build(context: cl.Context, source: str | bytes, *options: str) -> cl.Program:
+    """From text, or from a binary."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", cl.CompilerWarning)
         try:
+            if isinstance(source, str):
+                program = cl.Program(context, source)
+            else:
+                program = cl.Program(context, context.devices, [source])
             # Denormals would slow Adam down several times as its moments decay.
-            program: cl.Program = cl.Program(context, source).build(["-cl-denorms-are-zero", "-w"])
+            program.build(["-cl-denorms-are-zero", "-w", *options])
         except cl.Error as error:
             causes = [line.strip() for line in str(error).splitlines() if "error" in line.lower()]
             raise DfaError(f"{describe(context.devices[0])} cannot compile: {(causes or [str(error)])[0]}") from error

@@ -1,0 +1,130 @@
+"""Keeps compiled programs between runs, and never trusts a file that has changed since it was written.
+
+PoCL loads whatever is in its own cache, and crashes on a damaged file. So each program has a seal, with the checksums
+of its files there. A broken seal gives the program a new build option, and so a fresh place in PoCL's cache.
+Intel's and AMD's runtimes keep nothing themselves, so for them the sealed file is the program's binary.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import platform
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from isal.isal_zlib import crc32
+
+from dfa import machine
+from dfa.devices.opencl import runtime
+from dfa.devices.opencl.runtime import cl
+
+FirstLaunch = Callable[[cl.Program], object]
+"""PoCL finishes compiling at a program's first launch."""
+_LONGEST_BUILD = 3600  # seconds
+_RECENT_PROGRAMS = 16
+_recent: dict[tuple[cl.Context, str], cl.Program] = {}
+"""Even from its cache, PoCL takes longer to build a program than a small fit takes."""
+
+
+class Seal(NamedTuple):
+    option: str
+    checksums: dict[str, int]
+    """By path."""
+
+
+def launch_first(context: cl.Context, source: str, first_launch: FirstLaunch) -> None:
+    """Compiles or finds the program, and hands it to `first_launch`."""
+    key = context, source
+    if program := _recent.pop(key, None):
+        first_launch(program)
+    else:
+        program = _from_disk(context, source, first_launch)
+    _recent[key] = program
+    for oldest in list(_recent)[:-_RECENT_PROGRAMS]:
+        _recent.pop(oldest, None)
+
+
+def _from_disk(context: cl.Context, source: str, first_launch: FirstLaunch) -> cl.Program:
+    device = context.devices[0]
+    if runtime.nvidia_generation(device):  # its driver has a cache that checks itself
+        return _launched(runtime.build(context, source), first_launch)
+    identity = f"{runtime.describe(device)} {device.platform.version} {runtime.pocl_folder()} {source}"
+    path = _folder() / hashlib.sha256(identity.encode()).hexdigest()[:32]
+    if not (seal := _intact(path)):
+        with _sole_compiler():
+            if not (seal := _intact(path)):  # else another job compiled it while this one waited
+                compile_it = _compile_on_pocl if runtime.is_pocl(device) else _compile_and_keep
+                return compile_it(context, source, first_launch, path)
+    if runtime.is_pocl(device):
+        _sweep_litter()
+        return _launched(runtime.build(context, source, seal.option), first_launch)
+    return _launched(runtime.build(context, path.with_suffix(".bin").read_bytes()), first_launch)
+
+
+def _compile_on_pocl(context: cl.Context, source: str, first_launch: FirstLaunch, path: Path) -> cl.Program:
+    option, before = f"-DCACHE_ENTRY={os.urandom(8).hex()}", _pocl_entries()
+    program = _launched(runtime.build(context, source, option), first_launch)
+    with suppress(OSError):  # a full disk costs only the next run's time
+        files = [file for entry in _pocl_entries() - before for file in entry.rglob("*") if file.is_file()]
+        _write_seal(path, option, files)
+    return program
+
+
+def _compile_and_keep(context: cl.Context, source: str, first_launch: FirstLaunch, path: Path) -> cl.Program:
+    program = _launched(runtime.build(context, source), first_launch)
+    binaries: Any = program.get_info(cl.program_info.BINARIES)
+    with suppress(OSError):
+        path.with_suffix(".bin").write_bytes(binaries[0])
+        _write_seal(path, "", [path.with_suffix(".bin")])
+    return program
+
+
+def _write_seal(path: Path, option: str, files: list[Path]) -> None:
+    path.write_text(json.dumps(Seal(option, {str(file): crc32(file.read_bytes()) for file in files})))
+
+
+def _launched(program: cl.Program, first_launch: FirstLaunch) -> cl.Program:
+    first_launch(program)
+    return program
+
+
+def _intact(path: Path) -> Seal | None:
+    try:
+        fields: Any = json.loads(path.read_bytes())
+        seal = Seal(*fields)
+        if all(crc32(Path(file).read_bytes()) == checksum for file, checksum in seal.checksums.items()):
+            return seal
+    except (OSError, ValueError, TypeError, AttributeError):
+        pass
+    return None
+
+
+def _pocl_entries() -> set[Path]:
+    return set(runtime.pocl_folder().glob("??/*"))
+
+
+def _sweep_litter() -> None:
+    """PoCL leaves an empty file behind at each build."""
+    for file in runtime.pocl_folder().glob("tempfile_*"):
+        with suppress(OSError):  # another job may be sweeping too
+            if time.time() - file.stat().st_mtime > _LONGEST_BUILD:
+                file.unlink()
+
+
+def _folder() -> Path:
+    folder = machine.cache_folder() / f"programs-{platform.node()}"
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+@contextmanager
+def _sole_compiler() -> Iterator[None]:
+    """Jobs that start together take turns, so that one compiles and each knows which files are its own."""
+    with (_folder() / "lock").open("w") as lock:
+        with suppress(OSError):  # a file system without locks
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
