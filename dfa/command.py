@@ -15,7 +15,7 @@ from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from dfa.errors import DfaError, SharedError, explain
-from dfa.parallel.launcher import launched_rank, prepare_libraries
+from dfa.parallel.launcher import launched_rank, prepare_libraries, under_launcher, write_past_launcher
 
 if TYPE_CHECKING:
     from dfa.parallel.world import World
@@ -44,6 +44,10 @@ class Parser(argparse.ArgumentParser):
 
 def run_command(main: Callable[[World], None]) -> None:
     prepare_libraries()
+    if sys.stdout is None:  # it was closed, as by >&-
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+    elif under_launcher() and launched_rank() == 0:
+        write_past_launcher()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     from dfa.parallel.world import join_world

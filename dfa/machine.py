@@ -15,6 +15,7 @@ from pathlib import Path
 from dfa.errors import DfaError
 
 _SURELY_FREE = 64 << 20
+_OWN_GROUPS, _GROUP_TREES = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def usable_cores() -> frozenset[str]:
@@ -25,16 +26,25 @@ def usable_cores() -> frozenset[str]:
     return frozenset(_text(Path(topology.format(cpu))) or str(cpu) for cpu in os.sched_getaffinity(0))
 
 
+def own_core_count() -> int:
+    """How many threads this process can keep busy."""
+    return int(min(len(usable_cores()), core_quota()))
+
+
 def core_quota() -> float:
     """How many cores' time a container or Slurm job allows."""
-    limits = [limit.split() for limit in _control_group("cpu.max")]
-    return min((math.ceil(int(quota) / int(period)) for quota, period in limits), default=math.inf)
+    limits = [text.split() for text in _group_files("", "cpu.max")]
+    quotas, periods = _group_files("cpu", "cpu.cfs_quota_us"), _group_files("cpu", "cpu.cfs_period_us")
+    limits += [[quota, period] for quota, period in zip(quotas, periods, strict=True)]
+    cores = [int(quota) / int(period) for quota, period in filter(None, limits) if quota.isdigit()]
+    return math.ceil(min(cores)) if cores else math.inf
 
 
 def available_memory() -> int:
     import psutil
 
-    limits = [psutil.virtual_memory().available, *map(int, _control_group("memory.max"))]
+    groups = _group_files("", "memory.max") + _group_files("memory", "memory.limit_in_bytes")
+    limits = [psutil.virtual_memory().available, *map(int, filter(str.isdigit, groups))]
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
     return min(limits if address_space == resource.RLIM_INFINITY else [*limits, address_space])
 
@@ -61,11 +71,14 @@ def has_feature(name: str) -> bool:
     return name in _text(Path("/proc/cpuinfo")).split()
 
 
-def _control_group(name: str) -> list[str]:
-    """A limit, from each enclosing control group that sets it."""
-    group = Path(_text(Path("/proc/self/cgroup")).rpartition("::/")[2] or ".")
-    limits = [_text("/sys/fs/cgroup" / folder / name) for folder in (group, *group.parents)]
-    return [limit for limit in limits if limit[:1].isdigit()]
+def _group_files(controller: str, name: str) -> list[str]:
+    """A file's text in each enclosing control group. Version 2 has no controller's name, and version 1 a tree each."""
+    for line in _text(_OWN_GROUPS).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            return [_text(_GROUP_TREES / controllers / folder / name) for folder in (group, *group.parents)]
+    return []
 
 
 def _text(path: Path) -> str:

@@ -13,4 +13,6 @@ set -euo pipefail
 
 # Load the site's MPI and OpenCL here, such as: module load openmpi pocl
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
-srun --mpi="${DFA_SLURM_MPI:-pmix}" "${DFA_ENV:-$HOME/dfa-env}/bin/python" -m dfa.train --out "runs/slurm-$SLURM_JOB_ID" "$@"
+# Without --kill-on-bad-exit, the other ranks would wait for a crashed one until the time limit.
+srun --kill-on-bad-exit=1 --mpi="${DFA_SLURM_MPI:-pmix}" \
+  "${DFA_ENV:-$HOME/dfa-env}/bin/python" -m dfa.train --out "runs/slurm-$SLURM_JOB_ID" "$@"
