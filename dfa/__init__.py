@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from dfa.errors import DfaError
+from dfa.errors import DfaError, LearningWarning
 
 if TYPE_CHECKING:
     from dfa.api import Epoch, fit, load
     from dfa.estimators import DFAClassifier, DFARegressor
     from dfa.model import Model
 
-__all__ = ["DFAClassifier", "DFARegressor", "DfaError", "Epoch", "Model", "fit", "load"]
+__all__ = ["DFAClassifier", "DFARegressor", "DfaError", "Epoch", "LearningWarning", "Model", "fit", "load"]
 _HOMES = {
     "Epoch": "api",
     "fit": "api",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import tempfile
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -18,20 +19,19 @@ from dfa.command import ending_together
 from dfa.config.settings import Settings
 from dfa.config.sources import chosen, resolve
 from dfa.data.dataset import Dataset
-from dfa.data.encoding import Encoding
 from dfa.data.in_memory import read_object
+from dfa.data.preparation import Precedent, prepare
 from dfa.data.preparation import load as load_data
-from dfa.data.preparation import prepare
 from dfa.data.samples import Array, Splits
 from dfa.data.sources import ARRAYS
-from dfa.errors import DfaError
+from dfa.errors import DfaError, LearningWarning
 from dfa.model import Data, Model
 from dfa.network import Slice
 from dfa.parallel.world import World, join_world
 from dfa.runs.folder import METRICS, Row
 from dfa.training.console import Console
+from dfa.training.precedent import starting_settings
 from dfa.training.run import Run
-from dfa.training.start import starting_settings
 from dfa.training.trainer import Hooks, Outcome, train
 from dfa.training.trainer import resume as resume_run
 
@@ -68,15 +68,20 @@ def fit(
     """
     world, from_file = join_world(), isinstance(data, str | Path)
 
-    def from_arrays(full: Settings, inherited: Encoding | None) -> Dataset:
+    def from_arrays(full: Settings, precedent: Precedent) -> Dataset:
         splits = Splits(read_object("the data", data, targets), test and read_object("the test data", *test))
-        return prepare(splits, full, inherited)
+        return prepare(splits, full, precedent)
 
     def check() -> bool:
         if from_file and (targets is not None or test is not None):
             raise DfaError("a file brings its own targets: name them with target=, and a test file with test_data=")
         if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
             raise DfaError("test= takes a pair of arrays, (inputs, targets). For a file, use test_data=")
+        if test is not None and settings.get("test_data"):
+            raise DfaError("the test data is given twice: by test= and by test_data=")
+        for name in "diagnostics", "trace", "checkpoint_seconds":
+            if settings.get(name) and not (resume or settings.get("out")):
+                raise DfaError(f"{name}= would have no effect without out=, which keeps the run folder")
         return from_file
 
     with ending_together(world), ExitStack() as stack:
@@ -93,9 +98,11 @@ def fit(
                 given |= {"out": scratch, "checkpoint_seconds": 1e12}
             outcome = train(world, world.from_root(lambda: starting_settings(given)), console, hooks)
         model = _shared_model(world, outcome)
+    for problem in outcome.summary["warnings"] if world.rank == 0 and not verbose else []:
+        warnings.warn(problem, LearningWarning, stacklevel=2)
     if outcome.signal:  # the run is saved, so the signal can now do what it would have done
         signal.raise_signal(outcome.signal)
-    model.settings = resolve({name: settings.get(name) for name in ("device", "gpus", "kernels", "threads")})
+    model.settings = Settings(**chosen({name: settings.get(name) for name in ("device", "gpus", "kernels", "threads")}))
     return model
 
 

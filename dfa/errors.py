@@ -9,6 +9,10 @@ class SharedError(DfaError):
     """Raised on every rank at once, so the job can end without an abort."""
 
 
+class LearningWarning(UserWarning):
+    """A run has finished, and its model is of no use."""
+
+
 def explain(error: BaseException) -> str:
     if isinstance(error, MemoryError):
         return f"out of memory: {error}".removesuffix(": ")

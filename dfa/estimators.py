@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -14,15 +15,41 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dfa.api import fit
 from dfa.devices.base import Array
-from dfa.errors import DfaError
+from dfa.errors import DfaError, LearningWarning
+from dfa.training.defaults import default_epochs
 
-_KEPT_TYPES = [np.float32, np.float64, np.uint8]
+_KEPT_TYPES = [np.float64, np.float32, np.uint8]
+"""Any other becomes the first, which keeps the detail of whole numbers such as timestamps."""
+_FEWEST_ROWS, _MANY_ROWS = 25, 10_000
+"""Too few to hold any out, and enough to spare a tenth."""
+_MOST_HELD_OUT = 3000
+_CHOOSES_LENGTH = {"epochs", "validation", "resume", "preset", "config"}
+_OF_THE_FINAL_RUN = {"out", "callback", "verbose", "diagnostics", "trace", "checkpoint_seconds", "test", "test_data"}
+
+
+def _with_length(inputs: Array, targets: Array, flags: dict[str, Any]) -> dict[str, Any]:
+    """Unless the user has chosen a length, held-out rows do. Where rows are scarce, the model then trains on all."""
+    rows = len(inputs)
+    if "patience" in flags or flags.get("keep") == "best":
+        return {"validation": 0.1} | flags
+    if _CHOOSES_LENGTH & flags.keys() or "keep" in flags or rows < _FEWEST_ROWS:
+        return {"validation": 0} | flags
+    if rows >= _MANY_ROWS:
+        return flags | {"validation": min(0.1, _MOST_HELD_OUT / rows)}
+    trial = {name: value for name, value in flags.items() if name not in _OF_THE_FINAL_RUN}
+    longest = default_epochs(rows, flags["optimizer"])
+    with warnings.catch_warnings(action="ignore", category=LearningWarning):
+        model = fit(inputs, targets, **trial, epochs=longest, patience=max(10, longest // 5))
+    if not model.summary["best_epoch"]:  # each class has one sample
+        return flags | {"validation": 0}
+    lowest_loss = 1 + int(np.argmin([row["val_loss"] for row in model.metrics]))
+    return flags | {"validation": 0, "epochs": max(lowest_loss, model.summary["best_epoch"])}
 
 
 class _Estimator(BaseEstimator):  # type: ignore[misc]
     def __init__(
         self,
-        layers: Sequence[int] | str = (100, 50, 30),
+        layers: Sequence[int] | str | None = None,
         *,
         activation: str = "relu",
         rule: str = "dfa",
@@ -44,12 +71,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         given = self.get_params()
         state, others = given.pop("random_state"), dict(given.pop("settings") or {})
         seed = state if isinstance(state, int) else check_random_state(state).randint(2**31)
+        flags = {name: value for name, value in given.items() if value is not None} | {"seed": seed, "task": task}
         try:
-            self.model_ = fit(
-                inputs,
-                targets,
-                **given | {"seed": seed, "task": task, "validation": 0.1 * ("patience" in others)} | others,
-            )
+            self.model_ = fit(inputs, targets, **_with_length(inputs, targets, flags | others))
         except DfaError as error:
             raise ValueError(str(error)) from None
         return self

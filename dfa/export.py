@@ -9,24 +9,33 @@ from dfa.command import Parser, run_command
 from dfa.errors import DfaError
 
 if TYPE_CHECKING:
+    from dfa.model import Model
     from dfa.parallel.world import World
 
 
-def export(source: str | Path, out: Path) -> None:
-    from dfa.model import Model
+def write_onnx(model: Model, out: Path) -> list[str]:
+    """Returns the names of the graph's outputs."""
     from dfa.runs.folder import replacing
 
     try:
         from dfa.runs.onnx_graph import as_onnx
     except ModuleNotFoundError:
         raise DfaError("exporting needs the onnx package: `pip install onnx`") from None
-    if out.suffix.lower() != ".onnx":
-        raise DfaError(f"--out must end in .onnx, not {out.name}")
-    graph = as_onnx(Model.read(source))
+    graph = as_onnx(model)
     out.parent.mkdir(parents=True, exist_ok=True)
     with replacing(out) as file:
         file.write(graph.SerializeToString())
-    print(f"saved {out}: input 'input', outputs {', '.join(repr(output.name) for output in graph.graph.output)}")
+    return [output.name for output in graph.graph.output]
+
+
+def export(source: str | Path, out: Path) -> None:
+    from dfa.model import Model
+
+    if out.suffix.lower() != ".onnx":
+        raise DfaError(f"--out must end in .onnx, not {out.name}")
+    model = Model.read(source)
+    outputs = ", ".join(map(repr, write_onnx(model, out)))
+    print(f"saved {out}: {model.description.encoding.raw_type.__name__} input 'input', outputs {outputs}")
 
 
 def main(world: World) -> None:

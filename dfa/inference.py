@@ -48,23 +48,24 @@ class Predictor:
         self._turn = threading.Lock()
         """A request has the workers' buffers to itself."""
 
-    def sums(self, arrays: Arrays) -> Array | None:
-        """The output layer's sums, on rank 0."""
+    def run(self, arrays: Arrays, finish: Callable[[Array], Array]) -> Array | None:
+        """On rank 0, what `finish` makes of the output layer's sums. It gets some rows at a time."""
         with self._turn:
-            return self._sums(arrays)
+            return self._run(arrays, finish)
 
-    def _sums(self, arrays: Arrays) -> Array | None:
+    def _run(self, arrays: Arrays, finish: Callable[[Array], Array]) -> Array | None:
         worker, inputs = self.worker(arrays.rows), arrays.spread(self._world, self._placement).inputs
         sweep = next((sweep for sweep in worker.sweeps if arrays.rows <= sweep.schedule.batch), worker.sweeps[-1])
         parts = []
         for rows in even_parts(range(arrays.rows), ceil_div(arrays.rows, self._pass), 240):
             results = sweep.run_all(inputs, None, np.arange(rows.start, rows.stop, dtype=np.int32))
-            parts.append(self._world.move(results, self._placement.helper, 0))
+            if (sums := self._world.move(results, self._placement.helper, 0)) is not None:
+                parts.append(finish(sums))
         worker.device.forget_samples()  # the caller may change them, or free them
-        return np.concatenate([part for part in parts if part is not None]) if self._world.rank == 0 else None
+        return np.concatenate(parts) if self._world.rank == 0 else None
 
     def single(self, sample: Array) -> Array:
-        """The same for one encoded sample in one process, with as little work as possible for each call."""
+        """The sums for one encoded sample in one process, with as little work as possible for each call."""
         with self._turn:
             if sample.dtype not in self._singles:
                 self._singles[sample.dtype] = self._lone_worker.sweeps[0].replayer(sample)

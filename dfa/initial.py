@@ -14,6 +14,7 @@ from dfa.network import Network, Slice, Window
 
 WEIGHTS, FEEDBACK, SPLIT, SHUFFLE, STEP_DRAWS = range(5)
 INITIALISERS = ("lecun", "he", "glorot", "orthogonal", "identity")
+FEW_OUTPUTS = 10
 _NEURONS_A_STREAM = 16
 
 
@@ -36,11 +37,20 @@ class Draws:
         if name == "bias":
             return np.zeros(piece.width, np.float32)
         if name == "weight":
-            rows = self._weights(piece) * np.float32(self.weight_scale)
+            rows = self._weights(piece) * np.float32(self.weight_scale * self._quietening(piece.layer))
         else:  # B, or the fixed matrix of feedback alignment
             count = layer.width * layer.kept if name == "feedback" else layer.inputs
             rows = _normal(FEEDBACK, self.feedback_seed, piece, math.prod(shape[1:]), self.feedback_scale / count**0.5)
         return rows.reshape(piece.width, *shape[1:])
+
+    def _quietening(self, index: int) -> float:
+        """Many outputs start close to zero.
+
+        Otherwise their noise is most of the error, and B passes it to every hidden unit as a call to fall silent.
+        """
+        if index < self.network.last or index == 0:
+            return 1.0
+        return min(1.0, FEW_OUTPUTS / self.network.outputs)
 
     def _weights(self, piece: Slice) -> Array:
         layer = self.network.layers[piece.layer]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -26,6 +27,7 @@ from dfa.runs.tensor_file import write_tensors
 
 Data = ArrayLike | Path
 """An array with a sample along its first axis, a data frame, or anything that --data takes."""
+_OTHER_FORMATS = {".pt", ".pth", ".pkl", ".pickle", ".joblib", ".h5", ".keras", ".npz", ".npy", ".json", ".csv"}
 
 
 @dataclass(eq=False)
@@ -61,37 +63,36 @@ class Model:
 
     def predict(self, data: Data) -> Array:
         """Labels, or quantities in their own units."""
-        predictions = self.description.encoding.targets.decode(self.outputs(data))
+        predictions = self.description.encoding.targets.decode(self._run(data, self.description.answers))
         return predictions[:, 0] if predictions.shape[1:] == (1,) else predictions
 
     def predict_proba(self, data: Data) -> Array:
-        return self.description.probabilities(self.outputs(data))
+        return self._run(data, self.description.probabilities)
 
     def score(self, data: Data, targets: ArrayLike | None = None) -> float:
         """Accuracy, or R² for regression. A table or file may bring its own targets."""
         samples, coding = self._samples(data, targets), self.description.encoding.targets
-        score = coding.score(self.outputs(samples.inputs), coding.encode(samples))
+        score = coding.score(self._run(samples.inputs, self.description.answers), coding.encode(samples))
         return score["accuracy" if self.labels else "r2"]
 
     def features(self, data: Data) -> Array:
         """The numbers that a table's rows or strokes become before scaling: what an exported model takes."""
-        return np.asarray(self._samples(data).inputs, np.float32)
+        return np.asarray(self._samples(data).inputs, self.description.encoding.raw_type)
 
     def outputs(self, data: Data) -> Array:
         """The output layer's values."""
-        description = self.description
-        if type(data) is np.ndarray and data.shape in self._single_shapes and data.dtype.kind in "uf":
-            sums = self._predictor.single(
-                data if data.dtype == np.uint8 else _finite(data.astype(description.precision, copy=False))
-            )
-        else:
-            samples = self._samples(data)
-            sums = np.asarray(
-                self._predictor.sums(Arrays(len(samples), description.encoding.inputs(samples, description.precision)))
-            )
-        return description.activated(sums)
+        return self._run(data, self.description.activated)
 
     def save(self, path: str | Path) -> None:
+        """As safetensors, which `dfa.load` reads, or as ONNX if the name ends in .onnx."""
+        suffix = Path(path).suffix.lower()
+        if suffix == ".onnx":
+            from dfa.export import write_onnx
+
+            write_onnx(self, Path(path))
+            return
+        if suffix in _OTHER_FORMATS:
+            raise DfaError(f"a model cannot be saved as {suffix}. Name the file .safetensors, or .onnx to export it")
         shapes = {name: values.shape for name, values in self.tensors.items()}
         write_tensors(
             Path(path),
@@ -101,6 +102,16 @@ class Model:
             self.tensors.values(),
             durable=True,
         )
+
+    def _run(self, data: Data, finish: Callable[[Array], Array]) -> Array:
+        """What `finish` makes of the output layer's sums."""
+        precision = self.description.precision
+        if type(data) is np.ndarray and data.shape in self._single_shapes and data.dtype.kind in "uf":
+            sample = data if data.dtype == np.uint8 else _finite(data.astype(precision, copy=False))
+            return finish(self._predictor.single(sample))
+        samples = self._samples(data)
+        arrays = Arrays(len(samples), self.description.encoding.inputs(samples, precision))
+        return np.asarray(self._predictor.run(arrays, finish))
 
     def _samples(self, data: Data, targets: ArrayLike | None = None) -> Samples:
         encoding = self.description.encoding
@@ -114,7 +125,7 @@ class Model:
     @cached_property
     def _single_shapes(self) -> set[tuple[int, ...]]:
         encoding = self.description.encoding
-        return {(1, *encoding.shape), (1, encoding.features)} if encoding.shift is None else set()
+        return {(1, *encoding.shape), (1, encoding.features)} if encoding.takes_raw_inputs else set()
 
     @cached_property
     def _predictors(self) -> dict[int, Predictor]:

@@ -14,6 +14,7 @@ def main(world: World) -> None:
     from dfa.config.sources import add_flags
     from dfa.prediction import DEVICE_SETTINGS, predict_file
 
+    world.sole_run = True
     parser = Parser("predict", __doc__)
     parser.add_argument("model", metavar="MODEL", help="a run folder or a model file")
     parser.add_argument("--data", required=True, metavar="NAME|PATH", help="anything that dfa.train reads")

@@ -12,17 +12,18 @@ import numpy as np
 from dfa.config.sources import resolve
 from dfa.data.dataset import Arrays
 from dfa.data.samples import Array, Samples
-from dfa.data.sources import read_source
+from dfa.data.sources import is_text_table, read_source
 from dfa.data.table import Table
 from dfa.errors import DfaError
 from dfa.inference import Predictor
 from dfa.parallel.world import World
 from dfa.runs.description import Description
-from dfa.runs.folder import CONFIG, DIAGNOSTICS, METRICS, SUMMARY, write_text
+from dfa.runs.folder import CONFIG, DIAGNOSTICS, ENCODING, METRICS, SUMMARY, write_text
 from dfa.runs.model_file import ModelFile
 from dfa.training.console import Console
 
 DEVICE_SETTINGS = ("device", "gpus", "kernels", "threads", "transport")
+_MOST_CONFUSED = 5000
 
 
 def predict_file(world: World, request: Namespace) -> None:
@@ -34,26 +35,29 @@ def predict_file(world: World, request: Namespace) -> None:
     arrays = world.attempt(lambda: Arrays.encode(samples, description.encoding, description.precision), [0])
     rows = world.from_root(lambda: arrays.rows)
     predictor = Predictor(world, model, description, settings, console.say)
-    sums = predictor.sums(Arrays(rows, arrays.inputs if arrays else None))
+    inputs = Arrays(rows, arrays.inputs if arrays else None)
+    answers = predictor.run(inputs, description.answers)
+    chances = predictor.run(inputs, description.probabilities) if request.probabilities else None
     console.say(f"{rows:,} predictions by {description.network} on {predictor.worker(rows).device.name}")
     world.attempt(
-        lambda: _report(
-            request, description, samples, arrays.targets, description.activated(np.asarray(sums)), console
-        ),
-        [0],
+        lambda: _report(request, description, samples, arrays.targets, np.asarray(answers), chances, console), [0]
     )
 
 
 def _samples(request: Namespace, description: Description, console: Console) -> Samples:
     outs = [Path(out).resolve() for out in (request.out, request.confusion) if out]
     for out in outs:
-        of_a_run = out.name in (CONFIG, METRICS, SUMMARY, DIAGNOSTICS) and out.with_name(CONFIG).exists()
+        of_a_run = out.name in (CONFIG, ENCODING, METRICS, SUMMARY, DIAGNOSTICS) and out.with_name(CONFIG).exists()
         if of_a_run or out == Path(request.data).resolve() or out.suffix == ".safetensors" or outs.count(out) > 1:
             raise DfaError(f"writing {out} would overwrite the data, a run's own file or the other output")
     if (request.probabilities or request.confusion) and description.encoding.targets.labels is None:
         raise DfaError("--probabilities and --confusion are for classifiers, and this model predicts quantities")
     if request.probabilities and not request.out:
-        console.say("note: --probabilities adds columns to --out, so without it they are not saved")
+        raise DfaError("--probabilities adds columns to --out, and would have no effect without it")
+    if request.header is not None and not is_text_table(request.data):
+        raise DfaError("--header would have no effect on data that is not a table in a text file")
+    if request.confusion and len(description.encoding.targets.labels or ()) > _MOST_CONFUSED:
+        raise DfaError(f"a confusion matrix can have at most {_MOST_CONFUSED:,} classes")
     splits = read_source(request.data, description.encoding.image_shape, request.header)
     read = getattr(splits, request.split or ("train" if splits.test is None else "test"))
     if read is None:
@@ -71,37 +75,33 @@ def _report(
     description: Description,
     samples: Samples,
     wanted: Array | None,
-    outputs: Array,
+    answers: Array,
+    chances: Array | None,
     console: Console,
 ) -> None:
     targets, table = description.encoding.targets, description.encoding.table
     labels = targets.labels or []
     if wanted is not None:
-        score = targets.score(outputs, wanted)
+        score = targets.score(answers, wanted)
         console.say(
             f"accuracy {score['accuracy']:.2%}" if labels else f"RMSE {score['rmse']:.4g}, R² {score['r2']:.3f}"
         )
     if request.out:
-        predictions = targets.decode(outputs).reshape(len(outputs), -1).T
+        predictions = targets.decode(answers).reshape(len(answers), -1).T
         names = table.targets if table and table.targets else range(len(predictions))
         columns = {
             "prediction" if len(predictions) == 1 else f"prediction_{name}": column
             for name, column in zip(names, predictions, strict=True)
         }
-        if request.probabilities:
-            columns |= {
-                f"probability_{label}": column
-                for label, column in zip(labels, description.probabilities(outputs).T, strict=True)
-            }
+        if chances is not None:
+            columns |= {f"probability_{label}": column for label, column in zip(labels, chances.T, strict=True)}
         cells = {name: column.tolist() for name, column in columns.items()} | (
             {"sample": samples.names} if samples.names else {}
         )
         _write(Path(request.out), [cells, *zip(*cells.values(), strict=True)], console)
     if request.confusion and wanted is not None:
-        if len(labels) > 5000:
-            raise DfaError("a confusion matrix can have at most 5,000 classes")
         counts = np.zeros((len(labels) + 1, len(labels)), int)
-        np.add.at(counts, (targets.classes(wanted), targets.class_scores(outputs).argmax(axis=1)), 1)
+        np.add.at(counts, (targets.classes(wanted), answers), 1)
         rows = zip([*labels, *["(unknown)"] * bool(counts[-1].any())], counts.tolist(), strict=False)
         _write(
             Path(request.confusion), [["true \\ predicted", *labels], *([label, *row] for label, row in rows)], console
@@ -119,6 +119,6 @@ def _write(path: Path, rows: Iterable[Iterable[object]], console: Console) -> No
 def as_cell(value: object) -> str:
     """A spreadsheet would run text that starts like a formula. A leading apostrophe keeps it text."""
     if not isinstance(value, str):
-        return f"{value:.9g}" if isinstance(value, float) else str(value)
+        return f"{value:.{9 if abs(value) < 1e4 else 15}g}" if isinstance(value, float) else str(value)
     harmless = not value.lstrip().startswith(("=", "+", "-", "@")) or re.fullmatch(r"[+-]?[\d.]*", value)
     return value if harmless else f"'{value}"

@@ -14,10 +14,11 @@ def main(world: World) -> None:
     from dfa.config.sources import add_flags, chosen
     from dfa.extend import load_plugin
     from dfa.training.console import Console
+    from dfa.training.precedent import starting_settings
     from dfa.training.run import print_plan
-    from dfa.training.start import starting_settings
     from dfa.training.trainer import resume, train
 
+    world.sole_run = True
     parser = Parser("train", __doc__)
     add_flags(parser)
     parser.add_argument(
@@ -27,6 +28,8 @@ def main(world: World) -> None:
     parser.add_argument("--plugin", metavar="FILE.py", help="run this file first, to add your own formulas")
     given = vars(parser.parse_args())
     (folder, plan, plugin), console = map(given.pop, ["resume", "plan", "plugin"]), Console(world.rank == 0)
+    if folder and plan is not None:
+        parser.error("--plan cannot go with --resume. To plan that run, give its config.toml as --config")
     if plugin:
         world.attempt(lambda: load_plugin(plugin))
     if plan is not None:

@@ -48,14 +48,16 @@ INLINE void score_samples(const Memory *memory, global const Op *op, int step, i
   }
 
 #define FOR_OUTPUTS for (long c = 0, at = 0; c < columns; c++, at += WIDTH)
-  vec top = load(z), total = (vec)0;
+  vec top = merit_of(load(z)), total = (vec)0;
   best.all = (vec)0;
   FOR_OUTPUTS {
-    best.all = load(z + at) > top ? (vec)(real)c : best.all;
-    top = maximum(load(z + at), top);
+    const vec merit = merit_of(load(z + at));
+    best.all = merit > top ? (vec)(real)c : best.all;
+    top = maximum(merit, top);
   }
+  if (RANKS_BY_SUMS) top = logit_of(top);
   if (SOFTMAX) FOR_OUTPUTS {
-    store(error + at, exponential(load(z + at) - top));
+    store(error + at, exponential(logit_of(load(z + at)) - top));
     total += load(error + at);
   }
   const vec shift = SOFTMAX ? log(total) : (vec)0;
@@ -65,7 +67,7 @@ INLINE void score_samples(const Memory *memory, global const Op *op, int step, i
   loss.all = (vec)0;
 #define LOSS_TERM                                                                                          \
   y = DENSE_TARGETS ? target_row(memory, samples, columns, c) : label.all == (real)c ? (vec)1 : (vec)0; \
-  loss_term(SOFTMAX ? load(z + at) - top - shift : load(z + at), y, &term, &slope)
+  loss_term(SOFTMAX ? logit_of(load(z + at)) - top - shift : load(z + at), y, &term, &slope)
   FOR_OUTPUTS {
     LOSS_TERM;
     loss.all += term;
@@ -74,7 +76,7 @@ INLINE void score_samples(const Memory *memory, global const Op *op, int step, i
   const vec pull = slopes / total;
   FOR_OUTPUTS {
     LOSS_TERM;
-    if (SOFTMAX) slope -= pull * load(error + at);
+    if (SOFTMAX) slope = (slope - pull * load(error + at)) * logit_slope(load(z + at));
     store(error + at, slope * share.all);
     if (op->depth > columns) {
       rule_signal(slope, y, &slope);

@@ -1,7 +1,7 @@
 // The work on single numbers and rows that the CPU and GPU kernels share.
 //
 // Ahead of this file the host declares `Op` (see records.py) and the run's formulas:
-// activate(), loss_term(), rule_signal() and optimize().
+// activate(), output_logit(), output_merit(), loss_term(), rule_signal() and optimize().
 
 // A CPU reads its operations from a table. A GPU has them compiled in.
 #if WIDTH == 1
@@ -49,6 +49,25 @@ INLINE real share_of_mean(const Memory *memory, int step, long position) {
 
 INLINE real input_at(const Memory *memory, long index) {
   return memory->byte_inputs ? (real)memory->inputs[index] : ((global const real *)memory->inputs)[index];
+}
+
+// From an output's sum: what the softmax takes, its slope, and what the best output has most of.
+INLINE vec logit_of(vec z) {
+  vec value, slope;
+  output_logit(z, &value, &slope);
+  return value;
+}
+
+INLINE vec logit_slope(vec z) {
+  vec value, slope;
+  output_logit(z, &value, &slope);
+  return slope;
+}
+
+INLINE vec merit_of(vec z) {
+  vec value;
+  output_merit(z, &value);
+  return value;
 }
 
 #define COMBINED(how, out, source) (how == COPY ? (source) : how == ADD ? (out) + (source) : (out) * (source))

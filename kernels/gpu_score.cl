@@ -29,8 +29,9 @@ INLINE void score_samples(const Memory *memory, OpPointer op, local real4 *room,
 
   real top = -INFINITY, best = lane;
   FOR_OUTPUTS {
-    best = z[c] > top ? c : best;
-    top = maximum(z[c], top);
+    const real merit = merit_of(z[c]);
+    best = merit > top ? c : best;
+    top = maximum(merit, top);
   }
   local const real *shown = show(room, 0, item, lanes, top, best);
   top = shown[0], best = shown[GROUP];
@@ -38,10 +39,11 @@ INLINE void score_samples(const Memory *memory, OpPointer op, local real4 *room,
     best = shown[i] > top || (shown[i] == top && shown[GROUP + i] < best) ? shown[GROUP + i] : best;
     top = maximum(shown[i], top);
   }
+  if (RANKS_BY_SUMS) top = logit_of(top);
 
   real total = 0;
   if (SOFTMAX) {
-    FOR_OUTPUTS total += exponential(z[c] - top);
+    FOR_OUTPUTS total += exponential(logit_of(z[c]) - top);
     total = total_of(show(room, 1, item, lanes, total, 0), used_lanes);
   }
   const real shift = SOFTMAX ? log(total) : 0;
@@ -50,7 +52,7 @@ INLINE void score_samples(const Memory *memory, OpPointer op, local real4 *room,
   real loss = 0, slopes = 0, y = 0, term = 0, slope = 0;
 #define LOSS_TERM                                          \
   y = DENSE_TARGETS ? targets[c] : label == c ? 1 : 0; \
-  loss_term(SOFTMAX ? z[c] - top - shift : z[c], y, &term, &slope)
+  loss_term(SOFTMAX ? logit_of(z[c]) - top - shift : z[c], y, &term, &slope)
   FOR_OUTPUTS {
     LOSS_TERM;
     loss += term;
@@ -61,7 +63,7 @@ INLINE void score_samples(const Memory *memory, OpPointer op, local real4 *room,
   global real *error = row_of(memory, op->out, step, row), *scores = row_of(memory, op->side, step, row);
   FOR_OUTPUTS {
     LOSS_TERM;
-    if (SOFTMAX) slope -= pull * exponential(z[c] - top);
+    if (SOFTMAX) slope = (slope - pull * exponential(logit_of(z[c]) - top)) * logit_slope(z[c]);
     error[c] = slope * share;
     if (op->depth > outputs) {
       rule_signal(slope, y, &slope);

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 from dfa.parallel.launcher import launch
 from dfa.parallel.world import World
 from dfa.training.console import Console
-from dfa.training.start import starting_settings
+from dfa.training.precedent import starting_settings
 from dfa.training.trainer import train
 
 ROOT = Path(__file__).parents[1]

@@ -11,8 +11,8 @@ from dfa.data.preparation import load
 from dfa.devices.opencl import cpu_plan
 from dfa.parallel.world import World
 from dfa.training.console import Console
+from dfa.training.precedent import starting_settings
 from dfa.training.run import Run
-from dfa.training.start import starting_settings
 
 
 @settings(max_examples=80)

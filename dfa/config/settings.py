@@ -21,6 +21,7 @@ from dfa.initial import INITIALISERS
 from dfa.layers import is_pool
 
 T = TypeVar("T")
+DEFAULT_LAYERS = 100, 50, 30
 DEVICES = ("auto", "opencl", "opencl:cpu", "opencl:gpu", "numpy")
 
 
@@ -47,6 +48,9 @@ class Settings:
         None, parse.boolean, "", "whether a table's first row names its columns (default: found out)"
     )
     task: str | None = _choice(None, ("classify", "regress"), "by default, what the targets suggest")
+    na_label: bool | None = _setting(
+        None, parse.boolean, "", "whether NA, NULL and the like are classes in a table's target (default: found out)"
+    )
     coding: str = _choice(
         "one-hot", ("one-hot", "equilateral"), "equilateral puts N classes at a simplex's corners, in N - 1 outputs"
     )
@@ -65,8 +69,11 @@ class Settings:
     flip: bool = _setting(False, parse.boolean, "", "mirror half of the training images")
     crop: int = _setting(0, parse.integer(0, 1000), "PIXELS", "shift each training image by up to this much")
 
-    layers: tuple[int | str, ...] = _setting(
-        (100, 50, 30), parse.layer_words, "LAYERS", "hidden layers, such as 7x240 or conv32x5,pool2,64"
+    layers: tuple[int | str, ...] | None = _setting(
+        None,
+        parse.layer_words,
+        "LAYERS",
+        "hidden layers, such as 7x240 or conv32x5,pool2,64 (default: 100,50,30, and wider for over 30 outputs)",
     )
     activation: tuple[str, ...] = _setting(
         ("relu",),
@@ -80,7 +87,11 @@ class Settings:
     init: str | None = _setting(None, str, "MODEL", "start from these tensors, feedback matrices included")
 
     rule: str = _choice("dfa", RULES, "where each layer's δ comes from")
-    feedback: str = _choice("aligned", ("aligned", "independent"), "B from the initial weights above, or drawn afresh")
+    feedback: str | None = _choice(
+        None,
+        ("aligned", "independent", "supplied"),
+        "B from the initial weights above, drawn afresh, or from --init (default: aligned, but independent for fa)",
+    )
     feedback_seed: int | None = _setting(None, parse.integer(0), "N", "seed of an independent B (default: --seed)")
     feedback_scale: float = _setting(1.0, parse.positive, "X", "B has deviation X / √width")
     feedback_rate: float = _setting(0.1, parse.non_negative, "X", "a learned B's rate, as a part of its layer's")
@@ -108,6 +119,9 @@ class Settings:
     )
     patience: int | None = _setting(
         None, parse.integer(1), "N", "stop after N epochs with no better validation, and keep the best"
+    )
+    keep: str | None = _choice(
+        None, ("best", "last"), "which epoch's model is saved (default: last with --epochs, else best on validation)"
     )
     seed: int = _setting(0, parse.integer(0, 2**63 - 1), "N", "seed of the weights, the split and the shuffles")
 
@@ -138,27 +152,34 @@ class Settings:
     )
     out: str | None = _setting(None, str, "DIR", "the run folder (default: a new one under runs/)")
 
+    derived: frozenset[str] = frozenset()
+    """The settings whose values were worked out, or came with the --init model."""
+    flagged: frozenset[str] = frozenset()
+    """Those that were given directly, rather than by a preset or a file."""
+
     def __post_init__(self) -> None:
-        hidden, rule = sum(not is_pool(str(word)) for word in self.layers), RULES[self.rule]
-        conflicts = {
-            f"--activation has {len(self.activation)} names for {hidden} hidden layers": len(self.activation)
-            not in (1, hidden),
-            f"--lr has {len(self.lr or ())} rates for {hidden + 1} layers, counting the output layer": self.lr
-            and len(self.lr) not in (1, hidden + 1),
-            "--delay needs a rule with direct feedback; the others pipeline with --micro-batches": self.delay
-            and rule.route != "direct",
-            "--feedback-seed needs --feedback independent: an aligned B follows from the initial weights": (
-                self.feedback_seed is not None and self.feedback == "aligned" and not rule.mirrored
-            ),
-            "--redraw-validation and --patience need --validation above 0": (self.redraw_validation or self.patience)
-            and not self.validation,
-            f"--gpus cannot go with --device {self.device}": self.gpus and self.device in ("opencl:cpu", "numpy"),
-        }
-        for message, applies in conflicts.items():
-            if applies:
-                raise DfaError(message)
+        words, rule = DEFAULT_LAYERS if self.layers is None else self.layers, RULES[self.rule]
+        hidden = sum(not is_pool(str(word)) for word in words)
+        if len(self.activation) not in (1, hidden):
+            raise DfaError(f"--activation has {len(self.activation)} names for {hidden} hidden layers")
+        if self.lr and len(self.lr) not in (1, hidden + 1):
+            raise DfaError(f"--lr has {len(self.lr)} rates for {hidden + 1} layers, counting the output layer")
+        if self.delay and rule.route != "direct":
+            raise DfaError("--delay needs a rule with direct feedback; the others pipeline with --micro-batches")
+        aligned = self.feedback == "aligned" or (self.feedback is None and rule.route == "direct")
+        if self.feedback_seed is not None and aligned:
+            raise DfaError(
+                "--feedback-seed needs --feedback independent: an aligned B follows from the initial weights"
+            )
+        if self.feedback == "supplied" and not self.init:
+            raise DfaError("--feedback supplied needs --init, with a file that holds the matrices")
+        if (self.redraw_validation or self.patience or self.keep == "best") and not self.validation:
+            raise DfaError("--redraw-validation, --patience and --keep best need --validation above 0")
+        if self.gpus and self.device in ("opencl:cpu", "numpy"):
+            raise DfaError(f"--gpus cannot go with --device {self.device}")
 
 
+FLAGS = [setting for setting in fields(Settings) if setting.metadata]
 SUBJECTS = {
     "data": "data",
     "layers": "network",
@@ -180,7 +201,7 @@ def as_text(value: object) -> str:
 
 def parsed(given: Mapping[str, object]) -> dict[str, Any]:
     """Checks settings from any source by the same parsers. None stands for the default."""
-    known = {setting.name: setting for setting in fields(Settings)}
+    known = {setting.name: setting for setting in FLAGS}
     result = {}
     for key, value in given.items():
         name = key.replace("-", "_")

@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
 
 from dfa import machine
 from dfa.data.samples import Array, listed
-from dfa.data.table import Table, distinct, float_type, numbered
+from dfa.data.table import WIDE, Table, distinct, fits_single, numbered
 from dfa.errors import DfaError
 
 LABEL_NAMES = ("label", "labels", "class", "target", "y")
@@ -20,7 +20,7 @@ MOST_CATEGORIES = 256
 FEW = 20
 """Whole numbers with no more different values than this are taken for classes."""
 _LOCAL_DATE = re.compile(r"\d{1,4}([./-])\d{1,2}\1\d{2,4}\b")
-_ROW_NUMBER = re.compile(r"(?i:.*id|index|column0+|unnamed: 0|row.?(num.*|no|index)?|)")
+_ROW_NUMBER = re.compile(r"(?i:(.*[^a-z])?id|index|column0+|row.?(num.*|no|index|id)?|#)|.*[a-z](Id|ID)")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,17 @@ class Column:
     @property
     def width(self) -> int:
         return 1 if self.categories is None else len(self.categories)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Of the table that a model was trained on."""
+
+    names: list[str]
+    has_header: bool
+    targets: list[str]
+    """Empty if they were given beside it."""
+    inputs: list[Column]
 
 
 def target_columns(table: Table, given: Sequence[str] | None, task: str | None) -> list[str]:
@@ -76,7 +87,7 @@ def targets_of(table: Table, names: Sequence[str], task: str | None) -> tuple[Ar
             raise DfaError("classifying takes one --target column")
         cells = table.columns[names[0]]
         if table.spelling and cells.dtype.kind == "f" and (cells % 1).any():  # 1.1 and 1.10 may be two classes
-            return table.spelling(names[0]).astype(str), task
+            return table.spelt(names[0]).astype(str), task
         return table.text(names[0]).astype(str), task
     return np.column_stack([table.numbers(name) for name in names]), "regress"
 
@@ -85,8 +96,9 @@ def fit_columns(table: Table, targets: Sequence[str], rows: Array) -> tuple[list
     """The input columns, from the training rows alone, and a note on each one that is left out."""
     columns, notes = [], []
     for name in (name for name in table.columns if name not in targets):
-        numbers = table.numbers_if_any(name)
-        if numbers is None:
+        if name in table.index:
+            notes.append(f"left out {name!r}, which is a saved index")
+        elif (numbers := table.numbers_if_any(name)) is None:
             counts = Counter(cell for cell in table.columns[name][rows] if cell)
             if counts and all(map(_LOCAL_DATE.match, counts)):
                 notes.append(f"left out {name!r}: its dates can be used only as YYYY-MM-DD")
@@ -96,11 +108,7 @@ def fit_columns(table: Table, targets: Sequence[str], rows: Array) -> tuple[list
                 columns.append(
                     Column(name, sorted(sorted(counts, key=lambda cell: (-counts[cell], cell))[:MOST_CATEGORIES]))
                 )
-        elif (
-            _ROW_NUMBER.fullmatch(name)
-            and len(np.unique(numbers)) == len(numbers)
-            and (numbers == numbers.round()).all()
-        ):
+        elif _numbers_the_rows(table, name, numbers):
             notes.append(f"left out {name!r}, which only numbers the rows")
         elif len(known := (training := numbers[rows])[~np.isnan(training)]):
             columns.append(Column(name, fill=float(known.mean(dtype=float))))
@@ -109,29 +117,53 @@ def fit_columns(table: Table, targets: Sequence[str], rows: Array) -> tuple[list
     return columns, notes
 
 
-def under_names(table: Table, names: Sequence[str], targets: Sequence[str], had_header: bool) -> Table:
-    """Where either file has no header, columns can only be matched by position. The targets may be absent."""
-    if table.has_header and had_header:
+def _numbers_the_rows(table: Table, name: str, numbers: Array) -> bool:
+    # Names such as "userid" and "paid" tell nothing, unless the numbers nearly count up.
+    named_so = _ROW_NUMBER.fullmatch(name) or (name.lower().endswith("id") and np.ptp(numbers) < 2 * len(numbers))
+    if not named_so or (numbers != numbers.round()).any():
+        return False
+    long = np.abs(numbers).max() >= 2**53
+    return len(set(table.text(name)) if long else np.unique(numbers)) == len(numbers)
+
+
+def under_names(table: Table, layout: Layout) -> Table:
+    """Where either file has no header, columns can only be matched by position.
+
+    The targets may be absent, and so may the columns that training left out.
+    """
+    if table.has_header and layout.has_header:
         return table
-    for expected in names, [name for name in names if name not in targets]:
-        if len(expected) == len(table.columns):
-            return replace(table, spelling=None, columns=dict(zip(expected, table.columns.values(), strict=True)))
+    used = {column.name for column in layout.inputs} | set(layout.targets)
+    labelled = layout.names, [name for name in layout.names if name in used]
+    unlabelled = [[name for name in names if name not in layout.targets] for names in labelled]
+    present = [name for name in table.columns if name not in table.index]
+    for expected in labelled[0], unlabelled[0], labelled[1], unlabelled[1]:
+        if len(expected) == len(present):
+            return table.renamed(dict(zip(present, expected, strict=True)))
     raise DfaError(
-        f"{table.origin} has {len(table.columns)} columns to match by position, and the model's table had {len(names)}"
+        f"{table.origin} has {len(present)} columns to match by position, and the model's table had {len(layout.names)}"
     )
 
 
 def column_inputs(table: Table, columns: Sequence[Column]) -> Array:
     width = sum(column.width for column in columns)
-    dtype = np.dtype(float_type(width))
-    machine.require_memory(width * len(table) * dtype.itemsize, table.origin)
+    machine.require_memory(width * len(table) * 4, table.origin)
     parts = [part for column in columns for part in _inputs_of(table, column)]
+    single = width > WIDE and all(map(_loses_nothing, parts))
+    dtype = np.dtype(np.float32 if single else np.float64)
+    machine.require_memory(width * len(table) * dtype.itemsize, table.origin)
     inputs = np.empty((len(table), width), dtype)
     # Columns become rows a block at a time, since one at a time would miss the cache at every cell.
     for first, top in product(range(0, width, 64), range(0, len(table), 4096)):
         block = np.array([part[top : top + 4096] for part in parts[first : first + 64]], dtype)
         inputs[top : top + 4096, first : first + 64] = block.T
     return inputs
+
+
+def _loses_nothing(part: Array) -> bool:
+    """In single precision."""
+    with np.errstate(over="ignore"):
+        return part.dtype != np.float64 or fits_single(part) or bool((part.astype(np.float32) == part).all())
 
 
 def _inputs_of(table: Table, column: Column) -> list[Array]:

@@ -7,32 +7,25 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from dfa import machine
-from dfa.data.columns import Column, column_inputs, targets_of, under_names
-from dfa.data.samples import Array, Samples
+from dfa.data.columns import Column, Layout, column_inputs, targets_of, under_names
+from dfa.data.samples import BYTES, CLIPPED, FLOATS, LONG_INTEGERS, Array, Samples
+from dfa.data.scaling import require_finite
 from dfa.data.strokes import Sampler, stroke_samples
-from dfa.data.table import Table
+from dfa.data.table import MISSING, Table
 from dfa.data.targets import Targets
 from dfa.errors import DfaError
 
-_FITTED_NUMBERS = 1 << 23  # statistics come from at most this many numbers, or 256 samples if that is more
-
-
-@dataclass(frozen=True)
-class Layout:
-    """Of the table that a model was trained on."""
-
-    names: list[str]
-    has_header: bool
-    targets: list[str]
-    """Empty if they were given beside it."""
-    inputs: list[Column]
+_FAR = 256
+"""Spreads from zero, beyond which float32 keeps too little of a column's detail."""
+_EXTREME = 1e20
+"""Beyond this scale or its inverse, a column comes near the ends of float32's range."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +38,8 @@ class Encoding:
     targets: Targets
     table: Layout | None = None
     sampler: Sampler | None = None
+    pixels: str | None = None
+    """The kind of the image files that it was fitted to."""
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> Encoding:
@@ -57,11 +52,14 @@ class Encoding:
             Targets(**fields["targets"]),
             layout,
             sampler and Sampler(**sampler),
+            fields.get("pixels", CLIPPED),
         )
 
     def as_json(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {name: value if isinstance(value, list | None) else asdict(value) for name, value in values.items()}
+        return {
+            name: value if isinstance(value, list | str | None) else asdict(value) for name, value in values.items()
+        }
 
     @property
     def features(self) -> int:
@@ -75,14 +73,32 @@ class Encoding:
     def shift(self) -> Array | None:
         """Taken from columns that lie far from zero, such as timestamps, before float32 can round their detail away."""
         scale, offset = self.scaling
-        far = (np.abs(offset) > 256) & (scale != 0)
+        far = (np.abs(offset) > _FAR) & (scale != 0)
         return np.where(far, -offset / np.where(far, scale, 1), 0) if far.any() else None
+
+    @cached_property
+    def factor(self) -> Array | None:
+        """After the shift, this brings columns of huge or tiny numbers within float32's range."""
+        scale = self.scaling[0]
+        return np.where(_extreme(scale), scale, 1) if _extreme(scale).any() else None
+
+    @property
+    def takes_raw_inputs(self) -> bool:
+        """Whether a device can do all of the scaling."""
+        return self.shift is None and self.factor is None
+
+    @property
+    def raw_type(self) -> type:
+        """The shortest float that can carry the inputs before they are scaled."""
+        return np.float64 if needs_double(*self.scaling) else np.float32
 
     @property
     def device_scaling(self) -> Array:
         """What is left to do to the result of `inputs`."""
         scale, offset = self.scaling
-        return np.array([scale, offset if self.shift is None else offset + self.shift * scale])
+        if self.shift is not None:
+            offset = offset + self.shift * scale
+        return np.array([scale if self.factor is None else scale / self.factor, offset])
 
     @property
     def image_shape(self) -> list[int] | None:
@@ -91,15 +107,16 @@ class Encoding:
     def samples(self, read: Samples | Table) -> Samples:
         """Targets are kept if every sample has them."""
         if isinstance(read, Samples):
-            return read
+            return self._in_own_units(read)
         if self.sampler:
             return stroke_samples(read, self.sampler)
         if not self.table:  # trained on arrays, so a missing cell can only take its input's centre
             scale, offset = self.scaling
-            centres = np.resize(-offset / np.where(scale, scale, 1), len(read.columns))
-            columns = [Column(name, fill=centre) for name, centre in zip(read.columns, centres, strict=True)]
+            names = [name for name in read.columns if name not in read.index or len(read.columns) == self.features]
+            centres = np.resize(-offset / np.where(scale, scale, 1), len(names))
+            columns = [Column(name, fill=centre) for name, centre in zip(names, centres, strict=True)]
             return Samples(read.origin, column_inputs(read, columns), read.targets)
-        table = under_names(read, self.table.names, self.table.targets, self.table.has_header)
+        table = self.named(read)
         if read.targets is not None or not self.table.targets:
             return Samples(table.origin, column_inputs(table, self.table.inputs), read.targets)
         if any(table.filled(found).any() for found in map(table.find, self.table.targets) if found):
@@ -108,6 +125,26 @@ class Encoding:
         task = "regress" if self.targets.labels is None else "classify"
         targets = targets_of(table, names, task)[0] if len(names) == len(self.table.targets) else None
         return Samples(table.origin, column_inputs(table, self.table.inputs), targets)
+
+    def named(self, read: Table) -> Table:
+        """Under the model's names for the columns, and with any class that is spelt like a missing cell."""
+        assert self.table
+        table, words = under_names(read, self.table), set(self.targets.labels or ()) & set(MISSING)
+        for name in filter(None, map(table.find, self.table.targets)):
+            table = table.with_words(name, words)
+        return table
+
+    def _in_own_units(self, samples: Samples) -> Samples:
+        if samples.pixels is None:
+            return samples
+        if self.pixels not in (None, CLIPPED) and (self.pixels == FLOATS) != (samples.pixels == FLOATS):
+            raise DfaError(
+                f"{samples.origin} has {samples.pixels} images, and the model was trained on {self.pixels} ones, "
+                "whose units differ"
+            )
+        if self.pixels == CLIPPED or (samples.pixels == LONG_INTEGERS and self.pixels in (BYTES, None)):
+            return replace(samples, inputs=np.clip(samples.inputs, 0, 255).astype(np.uint8))
+        return samples
 
     def inputs(self, samples: Samples, dtype: str) -> Array:
         """A row a sample. Bytes stay bytes, for the device to scale, and a file that is mapped stays on the disk."""
@@ -118,14 +155,15 @@ class Encoding:
             raise DfaError(
                 f"{samples.origin}: a sample has shape {list(shape)}, and the model takes {self.shape}{hint}"
             )
-        if isinstance(samples.inputs, np.memmap) and samples.inputs.filename and self.shift is None:
+        if isinstance(samples.inputs, np.memmap) and samples.inputs.filename and self.takes_raw_inputs:
             return samples.inputs
         inputs = samples.inputs.reshape(len(samples), -1)
-        if self.shift is not None:
+        if not self.takes_raw_inputs:
             machine.require_memory(
-                12 * inputs.size, samples.origin, ". Centre its columns, and it can stay on the disk"
+                12 * inputs.size, samples.origin, ". Standardise its columns, and it can stay on the disk"
             )
-            inputs = inputs - self.shift
+            inputs = inputs - (np.zeros(self.features) if self.shift is None else self.shift)
+            inputs *= 1 if self.factor is None else self.factor
         if inputs.dtype in (np.uint8, np.bool):
             return np.ascontiguousarray(inputs, np.uint8)
         with np.errstate(over="ignore"):
@@ -134,25 +172,10 @@ class Encoding:
         return inputs
 
 
-def fit_scaling(samples: Samples, rows: Array, how: str) -> tuple[list[float], list[float]]:
-    """The scale and offset of each input, from these rows alone."""
-    features = math.prod(samples.inputs.shape[1:])
-    every = math.ceil(len(rows) / max(256, _FITTED_NUMBERS // features))
-    inputs = np.asarray(samples.inputs[rows[::every]]).reshape(-1, features)
-    require_finite(samples.origin, inputs)
-    if how == "none":
-        return [1.0] * features, [0.0] * features
-    low, high = inputs.min(axis=0).astype(float), inputs.max(axis=0).astype(float)
-    # Pixels share one scale: one of their own would blow up those that are nearly always blank.
-    alike = features >= 32 and np.median(low) == low.min() and np.median(high) >= 0.9 * high.max() > 0
-    if samples.inputs.ndim > 2 or alike:
-        low, high = np.full(features, low.min()), np.full(features, high.max())
-    spread = high - low if samples.inputs.ndim > 2 or alike or how == "range" else inputs.std(axis=0, dtype=float)
-    spread = np.where(high > low, spread, 1)
-    centre = (low + high) / 2 if how == "range" else inputs.mean(axis=0, dtype=float)
-    return (1 / spread).tolist(), (-centre / spread).tolist()
+def needs_double(scale: Array, offset: Array) -> bool:
+    """Whether float32 would blur one of the columns that are scaled so by more than a 500th of its spread."""
+    return bool(_extreme(scale).any() or np.abs(offset).max() > 2**15)
 
 
-def require_finite(origin: str, inputs: Array) -> None:
-    if inputs.dtype.kind == "f" and not (math.isfinite(inputs.min()) and math.isfinite(inputs.max())):
-        raise DfaError(f"{origin}: the inputs hold NaN, infinity or a number too large for {inputs.dtype}")
+def _extreme(scale: Array) -> Array:
+    return np.asarray((scale > _EXTREME) | ((scale < 1 / _EXTREME) & (scale != 0)))

@@ -1,20 +1,17 @@
 """Folders of images: a folder for each class, perhaps under train/ and test/."""
 
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
 
 from dfa import machine
-from dfa.data.samples import Array, Samples, Splits
+from dfa.data.image_files import SUFFIXES, read_image
+from dfa.data.samples import BYTES, FLOATS, LONG_INTEGERS, Array, Samples, Splits
 from dfa.data.table import tidy
 from dfa.errors import DfaError
 
-SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
-_FORMATS = ["PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM"]
 _KEPT_SIDE, _REDUCED_SIDE = 128, 32
 
 
@@ -49,32 +46,27 @@ def _read(folder: Path, shape: Sequence[int] | None) -> Samples:
         raise DfaError(f"{folder / loose[0][0]} lies outside the class folders: move it into one, or away")
     paths = [folder.joinpath(*parts) for parts in names]
     if shape is None or len(shape) == 2:
-        looks = [read_image(path, None).shape for path in paths[:: max(1, len(paths) // 100)]]
+        looks = [read_image(path, None).pixels.shape for path in paths[:: max(1, len(paths) // 100)]]
         ((height, width, *_), _), *others = Counter(look[:2] for look in looks).most_common()
         size = shape or ((_REDUCED_SIDE,) * 2 if others or max(height, width) > _KEPT_SIDE else (height, width))
         shape = (*size, max(look[2] for look in looks))
-    machine.require_memory(len(paths) * int(np.prod(shape)), str(folder), ". Lower --image-size")
-    images = np.empty((len(paths), *shape), np.uint8)
-    for image, path in zip(images, paths, strict=True):
-        image[:] = read_image(path, shape)
+    images, kind = _stacked(folder, paths, shape)
     labels = None if loose else np.array([tidy(parts[0]) for parts in names])
-    return Samples(str(folder), images, labels, ["/".join(parts) for parts in names])
+    return Samples(str(folder), images, labels, ["/".join(parts) for parts in names], kind)
 
 
-def read_image(path: Path, shape: Sequence[int] | None) -> Array:
-    """Upright, with anything transparent on white, as [height, width, channels]."""
-    try:
-        with (
-            warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning),
-            Image.open(path, formats=_FORMATS) as file,
-        ):
-            image: Image.Image = ImageOps.exif_transpose(file)
-            grey = shape[2] == 1 if shape else image.mode in ("1", "L", "LA", "I", "I;16")
-            if image.mode.startswith("I"):  # converting would clip 16 bits to 8, not scale them
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            image = image.convert("L" if grey else "RGB")
-            return np.atleast_3d(np.asarray(image.resize((shape[1], shape[0])) if shape else image))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-        raise DfaError(f"{path} cannot be read as an image: {error}") from None
+def _stacked(folder: Path, paths: list[Path], shape: Sequence[int]) -> tuple[Array, str]:
+    """The images and their kind. They stay bytes for as long as all are."""
+    machine.require_memory(len(paths) * int(np.prod(shape)), str(folder), ". Lower --image-size")
+    images, examples = np.zeros((len(paths), *shape), np.uint8), {}
+    for number, path in enumerate(paths):
+        pixels, kind = read_image(path, shape)
+        examples[kind] = path
+        if FLOATS in examples and len(examples) > 1:
+            found = " and ".join(f"{kind} images, such as {path}," for kind, path in examples.items())
+            raise DfaError(f"{folder} has {found} whose units differ. Save them all as one kind")
+        if pixels.dtype != np.uint8 and images.dtype == np.uint8:
+            machine.require_memory(4 * images.size, str(folder), ". Lower --image-size")
+            images = images.astype(np.float32)
+        images[number] = pixels
+    return images, next(kind for kind in (FLOATS, LONG_INTEGERS, BYTES) if kind in examples)

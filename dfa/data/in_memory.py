@@ -1,12 +1,13 @@
 """What a Python program passes in: arrays, or a data frame from pandas or Polars."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dfa.data.samples import Array, Samples
-from dfa.data.table import Table, float_type, tidy_columns
+from dfa.data.table import WIDE, Table, fits_single, tidy, tidy_columns
 from dfa.errors import DfaError
 
 
@@ -15,8 +16,13 @@ def read_object(origin: str, data: Any, targets: ArrayLike | None) -> Samples | 
     given, names = None if targets is None else np.asarray(targets), list(getattr(data, "columns", []))
     if names and all(isinstance(name, str) for name in names) and len(data):
         notes: list[str] = []
-        cells = (_cells(np.asarray(data[name]), float_type(len(names))) for name in names)
-        return Table(origin, tidy_columns(origin, names, cells, notes), True, notes=notes, targets=given)
+        cells = (_cells(np.asarray(data[name]), len(names) > WIDE) for name in names)
+        columns, own_names = tidy_columns(origin, names, cells, notes), {tidy(name): name for name in names}
+
+        def spelling(name: str) -> Array:
+            return _text(data[own_names[name]])
+
+        return Table(origin, columns, True, notes=notes, spelling=spelling, targets=given).with_index([])
     try:
         array = data if isinstance(data, np.memmap) else np.asarray(data)
         array = array.astype(float) if array.dtype == object else array
@@ -27,9 +33,21 @@ def read_object(origin: str, data: Any, targets: ArrayLike | None) -> Samples | 
     return Samples(origin, array, given)
 
 
-def _cells(column: Array, numbers: type) -> Array:
+def _cells(column: Array, wide: bool) -> Array:
     if column.dtype.kind in "buif":
-        return column.astype(numbers)
+        numbers = column.astype(float)
+        return numbers.astype(np.float32) if wide and fits_single(numbers) else numbers
     if column.dtype.kind == "M":
-        column = np.datetime_as_string(column, "ms")
-    return np.array(["" if cell is None or str(cell) == "NaT" else str(cell) for cell in column], object)
+        return np.where(np.isnat(column), "", np.datetime_as_string(column, "ms")).astype(object)
+    return _text(column)
+
+
+def _text(cells: Iterable[object]) -> Array:
+    return np.array([_cell_text(cell) for cell in cells], object)
+
+
+def _cell_text(cell: object) -> str:
+    if isinstance(cell, str):
+        return cell
+    text = str(cell)
+    return "" if text in ("None", "nan", "NaT", "<NA>") else text

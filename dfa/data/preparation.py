@@ -1,47 +1,65 @@
 """From files to a data set: finds the targets, splits the samples, and fits the encoding to the training split."""
 
 from dataclasses import replace
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dfa.config.settings import Settings
-from dfa.data.columns import column_inputs, fit_columns, target_columns, targets_of
+from dfa.data import format_1
+from dfa.data.columns import Layout, column_inputs, fit_columns, target_columns, targets_of
 from dfa.data.dataset import Arrays, Dataset
-from dfa.data.encoding import Encoding, Layout, fit_scaling
+from dfa.data.encoding import Encoding
+from dfa.data.missing_labels import words_that_are_labels
 from dfa.data.samples import Array, Samples, Splits, listed
+from dfa.data.scaling import fit_scaling
 from dfa.data.sources import read_source
 from dfa.data.strokes import Sampler, stroke_samples
 from dfa.data.table import Table
-from dfa.data.targets import Targets, class_labels, quantities, task_for
+from dfa.data.targets import Targets, class_labels, task_for
 from dfa.devices.base import stored_type
 from dfa.errors import DfaError
+from dfa.formulas.activations import reach
 from dfa.initial import SPLIT, generator
 
 Prepared = tuple[Samples, Encoding, NDArray[np.bool]]
 """The training samples, their encoding, and which of them are held out."""
 
 
-def load(settings: Settings, inherited: Encoding | None = None) -> Dataset:
+class Precedent(NamedTuple):
+    """What earlier training has settled about the data."""
+
+    encoding: Encoding | None = None
+    own: bool = False
+    """Whether it is this run's, from before it stopped, rather than the --init model's."""
+    format_1: bool = False
+
+
+AFRESH = Precedent()
+
+
+def load(settings: Settings, precedent: Precedent = AFRESH) -> Dataset:
     side = settings.image_size
-    shape = inherited.image_shape if inherited else (side, side) if side else None
-    return prepare(read_source(settings.data, shape, settings.header), settings, inherited)
+    shape = precedent.encoding.image_shape if precedent.encoding else (side, side) if side else None
+    return prepare(read_source(settings.data, shape, settings.header), settings, precedent)
 
 
-def prepare(
-    splits: Splits, settings: Settings, inherited: Encoding | None = None, labels: Array | None = None
-) -> Dataset:
-    """`inherited` is the encoding of the model that training starts from.
-
-    `labels` lists classes that the data may lack.
-    """
+def prepare(splits: Splits, settings: Settings, precedent: Precedent = AFRESH, labels: Array | None = None) -> Dataset:
+    """`labels` lists classes that the data may lack."""
     read, test = splits
     if read is None:
         raise DfaError(f"{settings.data} has test data but no training data")
     notes = read.notes if isinstance(read, Table) else []
-    train, encoding, held_out = (
-        _inherit(read, inherited, settings, notes) if inherited else _fit(read, settings, labels, notes)
-    )
+    dtype = stored_type(settings.precision)
+    try:
+        train, encoding, held_out = _prepared(read, settings, precedent, labels, notes)
+        arrays = Arrays.encode(train, encoding, dtype)
+    except DfaError as error:
+        if precedent.own:
+            raise DfaError(f"the data is not the same as when the run began, so it cannot continue: {error}") from None
+        raise
     notes += [f"classes: {listed(encoding.targets.labels)}"] if encoding.targets.labels else []
     if settings.test_data:
         other = read_source(settings.test_data, encoding.image_shape, settings.header)
@@ -49,26 +67,43 @@ def prepare(
     tested = None if test is None else _labelled(test, encoding, [])
     if settings.test_data and (tested is None or tested.targets is None):
         raise DfaError(f"{settings.test_data} has no targets to score. To label it, use dfa.predict")
-    dtype = stored_type(settings.precision)
     encoded = Arrays(0) if tested is None or tested.targets is None else Arrays.encode(tested, encoding, dtype)
-    return Dataset(encoding, Arrays.encode(train, encoding, dtype), encoded, held_out, notes)
+    return Dataset(encoding, arrays, encoded, held_out, notes)
+
+
+def _prepared(
+    read: Samples | Table, settings: Settings, precedent: Precedent, labels: Array | None, notes: list[str]
+) -> Prepared:
+    if precedent.encoding:
+        train, encoding, held_out = _inherit(read, precedent.encoding, precedent.own, settings, notes)
+    else:
+        train, encoding, held_out = _fit(read, settings, labels, notes)
+    if precedent.format_1:
+        train = format_1.as_it_was_read(train, encoding)
+        if not precedent.encoding:
+            encoding = format_1.as_it_was_fitted(encoding, train, np.flatnonzero(~held_out), settings.scale)
+    return train, encoding, held_out
 
 
 def _labelled(read: Samples | Table, encoding: Encoding, notes: list[str]) -> Samples:
-    return encoding.samples(
-        _with_targets(read, encoding.table.targets, notes) if encoding.table and isinstance(read, Table) else read
-    )
+    if encoding.table and isinstance(read, Table):
+        read = _with_targets(encoding.named(read), encoding.table.targets, notes)
+    return encoding.samples(read)
 
 
-def _inherit(read: Samples | Table, encoding: Encoding, settings: Settings, notes: list[str]) -> Prepared:
+def _inherit(read: Samples | Table, encoding: Encoding, own: bool, settings: Settings, notes: list[str]) -> Prepared:
     train, targets = _labelled(read, encoding, notes), encoding.targets
-    classes = targets.classes(targets.encode(train)) if targets.labels else np.zeros(len(train), int)
-    if classes.min() < 0:
+    if not targets.labels:
+        classes = np.zeros(len(train), int)
+    elif own:  # in the order that `_split` had them
+        classes = class_labels(train)
+    elif (classes := targets.classes(targets.encode(train))).min() < 0:
         raise DfaError(
             f"{train.origin} has the label {class_labels(train)[classes.argmin()]}, "
             "which the --init model does not know"
         )
-    notes.append("columns, scaling and labels are those of the --init model")
+    if not own:
+        notes.append("columns, scaling and labels are those of the --init model")
     return train, encoding, stratified(np.unique(classes, return_inverse=True)[1], settings.validation, settings.seed)
 
 
@@ -85,12 +120,16 @@ def _fit(read: Samples | Table, settings: Settings, labels: Array | None, notes:
     task = settings.task or (task_for(train) if labels is None else "classify")
     targets, held_out = _split(train, task, settings, labels)
     scaling = fit_scaling(train, np.flatnonzero(~held_out), settings.scale)
-    return train, Encoding(list(train.inputs.shape[1:]), *scaling, targets, sampler=sampler), held_out
+    return train, Encoding(list(train.inputs.shape[1:]), *scaling, targets, None, sampler, train.pixels), held_out
 
 
 def _fit_table(read: Table, settings: Settings, notes: list[str]) -> Prepared:
     if read.targets is None:
         names = target_columns(read.rows(read.filled_rows()), settings.target, settings.task)
+        if len(names) == 1 and settings.task != "regress":
+            words = words_that_are_labels(read, names[0], settings.na_label)
+            notes += [f"read {word} in {names[0]!r} as a class (--no-na-label says otherwise)" for word in words]
+            read = read.with_words(names[0], words)
         table = _with_targets(read, names, notes)
         values, task = targets_of(table, names, settings.task)
     elif settings.target:
@@ -106,11 +145,11 @@ def _fit_table(read: Table, settings: Settings, notes: list[str]) -> Prepared:
     kinds = {"target": names, "numbers": [column.name for column in columns if not column.categories], "text": text}
     notes += [f"{kind}: {listed(found)}" for kind, found in kinds.items() if found] + left_out
     layout = Layout(list(table.columns), table.has_header, names, columns)
-    return (
-        train,
-        Encoding(list(train.inputs.shape[1:]), *fit_scaling(train, rows, settings.scale), targets, layout),
-        held_out,
-    )
+    scale, offset = fit_scaling(train, rows, settings.scale)
+    firsts = accumulate((column.width for column in columns), initial=0)
+    if constant := [column.name for column, first in zip(columns, firsts, strict=False) if not scale[first]]:
+        notes.append(f"constant, and so ignored: {listed(constant)}")
+    return train, Encoding(list(train.inputs.shape[1:]), scale, offset, targets, layout), held_out
 
 
 def _with_targets(table: Table, names: list[str], notes: list[str]) -> Table:
@@ -127,12 +166,13 @@ def _with_targets(table: Table, names: list[str], notes: list[str]) -> Table:
 def _split(train: Samples, task: str, settings: Settings, labels: Array | None) -> tuple[Targets, NDArray[np.bool]]:
     if task == "regress":
         held_out = stratified(np.zeros(len(train), int), settings.validation, settings.seed)
-        return Targets.of_quantities(quantities(train)[~held_out], settings.scale), held_out
+        within = reach(settings.output_activation)
+        return Targets.of_quantities(train, np.flatnonzero(~held_out), settings.scale, within), held_out
     found, classes = np.unique(class_labels(train), return_inverse=True)
     if labels is None and len(found) > max(50, len(train) // 2):
         raise DfaError(
-            f"{train.origin}: {len(found):,} classes among {len(train):,} samples are too many to learn. "
-            "Check --target, or say --task regress"
+            f"{train.origin}: {len(found):,} classes among {len(train):,} samples are too many to learn: "
+            "the limit is one for every two samples. Check --target, or say --task regress"
         )
     return Targets.of_classes(train.origin, found if labels is None else labels, settings.coding), stratified(
         classes, settings.validation, settings.seed

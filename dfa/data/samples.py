@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from dfa.data.table import Table
 
 Array = NDArray[Any]
+BYTES, LONG_INTEGERS, FLOATS = "8-bit", "16- or 32-bit", "float"
+"""The kinds of image file."""
+CLIPPED = "any"
+"""For a model of format 1, which takes any kind, and clips its values to bytes."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,8 @@ class Samples:
     targets: Array | None
     names: list[str] | None = None
     """What to call each sample beside its prediction: an image's file, or a stroke's name."""
+    pixels: str | None = None
+    """The kind of the image files that they came from."""
 
     def __post_init__(self) -> None:
         if self.inputs.dtype.kind not in "buif":

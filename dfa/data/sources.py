@@ -13,7 +13,7 @@ BUNDLED = Path(__file__).parent / "mnist14.npz"
 NAMES = ("mnist14", "mnist", "fashion-mnist", "cifar10")
 ARRAYS = "(arrays)"
 """Stands for the data of a run that was given arrays."""
-_TABLES = (".csv", ".tsv", ".txt", ".data", ".tab", ".parquet")
+_TEXT_TABLES = (".csv", ".tsv", ".txt", ".data", ".dat", ".tab")
 
 
 def read_source(source: str, image_shape: Sequence[int] | None = None, header: bool | None = None) -> Splits:
@@ -29,6 +29,10 @@ def read_source(source: str, image_shape: Sequence[int] | None = None, header: b
     if not path.exists():
         raise DfaError(f"{source}: no such file or folder, and not one of {', '.join(NAMES)}")
     return _read_folder(path, image_shape) if path.is_dir() else _read_file(path, image_shape, header)
+
+
+def is_text_table(source: str) -> bool:
+    return source.lower().removesuffix(".gz").endswith(_TEXT_TABLES)
 
 
 def read_arrays(source: str) -> tuple[Samples, Samples | None]:
@@ -58,14 +62,15 @@ def _read_file(path: Path, image_shape: Sequence[int] | None, header: bool | Non
         return read_npz(path)
     if name.endswith(".npy"):
         return Splits(read_npy(path), None)
-    if name.removesuffix(".gz").endswith(_TABLES):
+    if is_text_table(name) or name.endswith(".parquet"):
         from dfa.data.table_files import read_table
 
         return Splits(read_table(path, header), None)
-    from dfa.data.images import SUFFIXES, read_image
+    from dfa.data.image_files import SUFFIXES, read_image
 
     if image_shape and path.suffix.lower() in SUFFIXES:
-        return Splits(Samples(str(path), read_image(path, (*image_shape, 1)[:3])[None], None, [path.name]), None)
+        pixels, kind = read_image(path, (*image_shape, 1)[:3])
+        return Splits(Samples(str(path), pixels[None], None, [path.name], kind), None)
     if name.endswith((".pkl", ".pickle", ".pt", ".pth")) or name.startswith("data_batch"):
         advice = (
             "Pickles can run code and are never loaded: use .npz or .npy files, "

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 
 import numpy as np
 
@@ -16,9 +17,14 @@ from dfa.errors import DfaError
 
 MISSING = ("", "NA", "N/A", "n/a", "na", "NaN", "nan", "NULL", "null", "?", "#N/A", "<NA>")
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 _DECORATED = re.compile(r"[-+−(]?\s*[$€£¥₹]?\s*[-+−]?[.,]?\d[\d.,'’\s]*(?:[eE][+-]?\d+)?\s*[$€£¥₹%]?[-)]?")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?)?", re.ASCII)
+_INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_EXACT_IN_SINGLE, _EXACT_IN_DOUBLE = 2**24, 2**53  # whole numbers below these
+WIDE = 100
+"""A table with more columns keeps them in single precision where it can, which halves its memory."""
 
 
 def tidy(text: str) -> str:
@@ -44,6 +50,8 @@ class Table:
     """Reads a column again, as it was written."""
     targets: Array | None = None
     """Given beside the table, in place of a column."""
+    index: Sequence[str] = ()
+    """The columns that a data frame saved as its index. They name the rows, and are no inputs."""
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -66,6 +74,32 @@ class Table:
         columns, before = {name: cells[kept] for name, cells in self.columns.items()}, self.spelling
         return replace(self, columns=columns, spelling=before and (lambda name: before(name)[kept]))
 
+    def with_index(self, declared: Collection[str]) -> Table:
+        """pandas' own names give an index away too."""
+        return replace(self, index=[name for name in self.columns if name in declared or _INDEX_NAME.fullmatch(name)])
+
+    def renamed(self, names: Mapping[str, str]) -> Table:
+        """Only these columns, each under a new name."""
+        old, before = {new: name for name, new in names.items()}, self.spelling
+        columns = {new: self.columns[name] for name, new in names.items()}
+        return replace(self, columns=columns, index=(), spelling=before and (lambda name: before(old[name])))
+
+    def spelt(self, name: str) -> Array:
+        """A column's cells as they were written, even those that were taken for missing."""
+        if not self.spelling:
+            return self.columns[name]
+        values, where = distinct(self.spelling(name))
+        return np.array(list(map(tidy, values)), object)[where]
+
+    def with_words(self, name: str, words: Collection[str]) -> Table:
+        """With these words, such as NA, back in a column where they were taken for missing."""
+        if not words or self.filled(name).all():
+            return self
+        spelt = self.spelt(name)
+        return replace(
+            self, columns=self.columns | {name: np.where(np.isin(spelt, list(words)), spelt, self.text(name))}
+        )
+
     def filled_rows(self) -> Array:
         filled = np.zeros(len(self), bool)
         for name in self.columns:
@@ -82,6 +116,8 @@ class Table:
         if cells.dtype.kind != "f":
             return cells
         values, where = np.unique(cells, return_inverse=True)
+        if self.spelling and (np.abs(values) >= _EXACT_IN_DOUBLE).any():
+            return np.where(np.isnan(cells), "", self.spelt(name))
         return np.array(["" if np.isnan(v) else np.format_float_positional(v, trim="-") for v in values], object)[where]
 
     def numbers(self, name: str) -> Array:
@@ -132,9 +168,14 @@ class Table:
         return f"{self.origin}: column {name!r} has {value!r} in data row {np.argmax(cells == value) + 1}"
 
 
-def float_type(columns: int) -> type:
-    """A wide table is kept in single precision, which halves its memory."""
-    return np.float32 if columns > 100 else np.float64
+def fits_single(column: Array) -> bool:
+    """Whether single precision keeps a column's whole numbers exact, and resolves its range to 1 part in 65,000."""
+    column = np.ma.filled(column, np.nan)
+    low, high = float(np.fmin.reduce(column, initial=np.inf)), float(np.fmax.reduce(column, initial=-np.inf))
+    size = max(abs(low), abs(high))
+    if size == 0 or low > high:
+        return True
+    return 1e-30 < size < _EXACT_IN_SINGLE and high - low > size / 256
 
 
 def tidy_columns(origin: object, names: list[str], cells: Iterable[Array], notes: list[str]) -> dict[str, Array]:
@@ -193,7 +234,7 @@ def numbered(known: Sequence[object], values: Sequence[object]) -> Array:
 
     def key(value: object) -> object:
         text = {"true": "1", "false": "0"}.get(loosely(str(value)), loosely(str(value)))
-        return float(text) if NUMBER.fullmatch(text) else text
+        return Decimal(text) if _PLAIN_NUMBER.fullmatch(text) else text
 
     exact, loose = ({spell(item): place for place, item in enumerate(known)} for spell in (str, key))
     return np.array([exact.get(str(value), loose.get(key(value), -1)) for value in values], int)

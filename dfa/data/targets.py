@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,11 +12,13 @@ import numpy as np
 
 from dfa.data.columns import FEW
 from dfa.data.samples import Array, Samples
+from dfa.data.scaling import column_statistics
 from dfa.data.table import numbered
 from dfa.errors import DfaError
+from dfa.formulas.activations import Reach
 
-MOST_CLASSES = 100_000
-_INTEGER = re.compile(r"0|-?[1-9]\d{0,14}")
+MOST_CLASSES, MOST_CORNERS = 100_000, 2000
+_INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
 
 
 @dataclass(frozen=True)
@@ -29,24 +32,35 @@ class Targets:
 
     @staticmethod
     def of_classes(origin: str, found: Array, coding: str) -> Targets:
-        if not 2 <= len(found) <= (MOST_CLASSES if coding == "one-hot" else 2000):
-            raise DfaError(
-                f"{origin}: the targets have {len(found):,} class(es). Classifying needs at least 2, "
-                "and not one for each sample"
-            )
+        limit = MOST_CLASSES if coding == "one-hot" else MOST_CORNERS
+        if len(found) < 2:
+            raise DfaError(f"{origin}: the targets have 1 class, {found[0]}, and classifying needs at least 2")
+        if len(found) > limit:
+            raise DfaError(f"{origin} has {len(found):,} classes, and the limit for {coding} coding is {limit:,}")
         labels = found.tolist()
         if found.dtype.kind == "U" and all(_INTEGER.fullmatch(label) for label in labels):
             labels = sorted(map(int, labels))
         return Targets(labels, coding)
 
     @staticmethod
-    def of_quantities(values: Array, scale: str) -> Targets:
+    def of_quantities(samples: Samples, rows: Array, scale: str, reach: Reach) -> Targets:
+        """From these rows alone. They are brought within the `reach` of the output activation."""
+        columns = column_statistics(samples.origin, quantities(samples), rows)
         if scale == "none":
-            return Targets(mean=[0.0] * values.shape[1], deviation=[1.0] * values.shape[1])
-        deviation = values.std(axis=0)
-        return Targets(
-            mean=values.mean(axis=0).tolist(), deviation=np.where(np.ptp(values, axis=0) > 0, deviation, 1).tolist()
-        )
+            if columns.low.min() < reach.low - 1e-6 or columns.high.max() > reach.high + 1e-6:
+                raise DfaError(
+                    f"{samples.origin}: the targets go from {columns.low.min():g} to {columns.high.max():g}, and "
+                    f"--output-activation only from {reach.low:.3g} to {reach.high:.3g}. Leave out --scale none"
+                )
+            return Targets(mean=[0.0] * len(columns.mean), deviation=[1.0] * len(columns.mean))
+        bounded = math.isfinite(reach.high - reach.low)
+        spread = (columns.high - columns.low) / (reach.high - reach.low) if bounded else columns.spread
+        deviation, mean = np.where(columns.spread > 0, spread, 1), columns.mean
+        if math.isfinite(reach.low):
+            mean = columns.low - reach.low * deviation
+        elif math.isfinite(reach.high):
+            mean = columns.high - reach.high * deviation
+        return Targets(mean=mean.tolist(), deviation=deviation.tolist())
 
     @property
     def dense(self) -> bool:
@@ -93,15 +107,20 @@ class Targets:
             else encoded[:, 0].astype(int)
         )
 
-    def decode(self, outputs: Array) -> Array:
+    def decode(self, answers: Array) -> Array:
+        """Labels from the numbers of classes, or quantities from outputs."""
         if self.labels is None:
-            return np.asarray(outputs * self.deviation + self.mean)
-        return np.asarray(np.array(self.labels)[self.class_scores(outputs).argmax(axis=1)])
+            return np.asarray(answers * np.array(self.deviation) + self.mean)
+        return np.asarray(self._label_array[answers])
 
-    def score(self, outputs: Array, encoded: Array) -> dict[str, float]:
+    @cached_property
+    def _label_array(self) -> Array:
+        return np.array(self.labels)
+
+    def score(self, answers: Array, encoded: Array) -> dict[str, float]:
         if self.labels is not None:
-            return {"accuracy": float(np.mean(self.class_scores(outputs).argmax(axis=1) == self.classes(encoded)))}
-        squares, variance = np.mean((outputs - encoded) ** 2, axis=0, dtype=float), encoded.var(axis=0, dtype=float)
+            return {"accuracy": float(np.mean(answers == self.classes(encoded)))}
+        squares, variance = np.mean((answers - encoded) ** 2, axis=0, dtype=float), encoded.var(axis=0, dtype=float)
         explained = np.where(variance > 0, 1 - squares / np.where(variance > 0, variance, 1), 0)
         return {"rmse": float(np.sqrt(np.mean(squares * np.square(self.deviation)))), "r2": float(explained.mean())}
 
@@ -163,4 +182,4 @@ def quantities(samples: Samples) -> Array:
     values = _columns(samples)
     if values.dtype.kind not in "buif" or not np.isfinite(values).all():
         raise DfaError(f"{samples.origin}: the targets of regression must be finite numbers")
-    return values.astype(float)
+    return values.astype(float, copy=False)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import NamedTuple
 
 from dfa.config.settings import Settings
@@ -44,7 +42,7 @@ def open_device(
     def open_own() -> Device:
         if settings.device != "numpy":
             try:
-                return _open_opencl(world, settings, formulas, threads, demand.suits_gpu(world.size), say)
+                return _open_opencl(world, settings, formulas, threads, prefer_gpu, say)
             except DfaError as error:
                 if settings.device != "auto" or settings.gpus:
                     raise
@@ -53,23 +51,40 @@ def open_device(
 
         return NumpyDevice(formulas, settings.precision, threads)
 
-    threads = settings.threads or max(1, min(world.own_cores, int(demand.stage // WORK_A_THREAD)))
+    threads, insists = _threads(world, settings, demand), "threads" in settings.flagged
+    prefer_gpu = demand.suits_gpu(world.size) and not insists
     first = world.attempt(lambda: open_own() if world.rank == world.neighbours[0] else None)
-    return world.attempt(lambda: first or open_own())
+    device = world.attempt(lambda: first or open_own())
+    if insists:
+        world.attempt(lambda: _require_threads(device, threads))
+    return device
+
+
+def _threads(world: World, settings: Settings, demand: Demand) -> int:
+    if not settings.threads:
+        return max(1, min(world.own_cores, int(demand.stage // WORK_A_THREAD)))
+    # A saved run may come from a larger machine.
+    return settings.threads if "threads" in settings.flagged else min(settings.threads, world.node_cores)
+
+
+def _require_threads(device: Device, threads: int) -> None:
+    if device.shares_memory and device.threads != threads:
+        raise DfaError(
+            f"--threads {threads} is more than the {device.threads} that {device.name} has. "
+            "PoCL fixes its threads when a process first uses it"
+        )
 
 
 def _open_opencl(
     world: World, settings: Settings, formulas: Formulas, threads: int, prefer_gpu: bool, say: Callable[[str], None]
 ) -> Device:
-    if world.size > 1:  # other ranks need the remaining cores
-        os.environ.setdefault("POCL_DEVICES", "pthread basic" if threads > 1 else "basic")
-        for name in "POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT":
-            os.environ.setdefault(name, str(threads))
     from dfa.devices.opencl import runtime
     from dfa.devices.opencl.cpu import CpuDevice
     from dfa.devices.opencl.gpu import GpuDevice
 
-    found, turn = runtime.find_devices(), world.neighbours.index(world.rank)
+    # PoCL's pool cannot grow, so a program that may fit a larger network later gets all of its cores.
+    pool = threads if world.sole_run else max(threads, world.own_cores)
+    found, turn = runtime.find_devices(pool), world.neighbours.index(world.rank)
     gpus = runtime.gpus_for(turn, found, settings.gpus)
     cpus = [device for device in found if not runtime.is_gpu(device)]
     cpus.sort(key=lambda device: (not runtime.is_pocl(device), runtime.is_inline(device) != (threads == 1)))
@@ -83,8 +98,7 @@ def _open_opencl(
                 device = GpuDevice(candidate, formulas, settings.precision)
                 try_matmuls(device)
             else:
-                with nullcontext() if turn else runtime.sole_compiler():
-                    device = CpuDevice(candidate, formulas, settings.precision, threads)
+                device = CpuDevice(candidate, formulas, settings.precision, threads)
         except (DfaError, runtime.cl.Error) as error:
             problems.append(str(error))
             continue

@@ -123,13 +123,14 @@ class NumpyDevice(Device):
         formulas, z, y = self.formulas, self._at(op.outputs, step), self._targets[self._samples(batch, op, step)]
         y = y if formulas.dense_targets else (y == np.arange(z.shape[1])).astype(self.dtype)
         scores = self._at(op.scores, step)
-        scores[:, 1] = z.argmax(axis=1)
+        scores[:, 1] = formulas.merit(z)[0].argmax(axis=1)
         if formulas.softmax:
+            z, slopes = formulas.logit(z)
             z = z - z.max(axis=1, keepdims=True)
             z -= np.log(np.exp(z).sum(axis=1, keepdims=True))
         terms, error = np.broadcast_arrays(*formulas.loss(z, y), z)[:2]
         if formulas.softmax:
-            error = error - np.exp(z) * error.sum(axis=1, keepdims=True)
+            error = (error - np.exp(z) * error.sum(axis=1, keepdims=True)) * slopes
         if len(op.error.columns) > z.shape[1]:
             error = np.hstack([error, *formulas.signal(error, y)])
         scores[:, 0] = terms.sum(axis=1)

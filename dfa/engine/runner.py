@@ -39,11 +39,15 @@ class Runner:
             self._fused = self._bind(actions(schedule, rank))
         self.seconds = {Compute: 0.0, Start: 0.0, Wait: 0.0}
 
-    def run(self, steps: range, events: list[Event] | None = None) -> None:
-        """Runs these steps to their end, leaving nothing in flight. Given `events`, it records each action in them."""
+    def ticks(self, steps: range) -> range:
+        """Those that run these steps to their end, leaving nothing in flight."""
+        return range(steps.start, steps.stop + self._slots)
+
+    def run(self, steps: range, events: list[Event] | None = None, ticks: range | None = None) -> None:
+        """All of the steps' ticks, or some. Given `events`, it records each action in them."""
         bound = self._fused if events is None else self._unfused
         first, end, seconds = steps.start, steps.stop, self.seconds
-        ticks = range(first, end + self._slots)
+        ticks = ticks or self.ticks(steps)
         stride = len(ticks) if len(bound) == 1 and events is None else 1  # with no MPI calls, one launch does it all
         computed, began = seconds[Compute], perf_counter()
         for tick in ticks[::stride]:

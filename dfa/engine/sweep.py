@@ -33,6 +33,8 @@ class Job(NamedTuple):
     """False leaves only the messages, to time them."""
     late_offsets: Array | None = None
     """The part of each input's offset that is added after the first layer's matmuls, so that its zeros stay zero."""
+    keeps_outputs: bool = True
+    """False is for a pass of which only the loss is wanted, even if its targets are rows of numbers."""
 
     @staticmethod
     def forward(network: Network, placement: Placement, samples: int, scored: bool) -> Job:
@@ -51,7 +53,7 @@ class Sweep:
         self._rank, self._device = rank, device
         self.buffers = Buffers(schedule, rank, device, arena, ceil_div(job.samples, schedule.batch))
         self._late_offsets = job.late_offsets if device.skips_zeros else None
-        keeps_outputs, keeps_zeros = device.formulas.dense_targets, self._late_offsets is not None
+        keeps_outputs, keeps_zeros = job.keeps_outputs and device.formulas.dense_targets, self._late_offsets is not None
         lowering = Lowering(self.buffers, parameters, job.learning, keeps_outputs, keeps_zeros)
         ops = {task: lowering.ops(task) for task in schedule.tasks[rank]}
         self.ops = {task: found if job.computes else [] for task, found in ops.items()}
@@ -79,9 +81,15 @@ class Sweep:
         return range(ceil_div(len(order), self.schedule.batch))
 
     def run(self, steps: range, events: list[Event] | None = None) -> None:
-        if self._streams and steps:
-            self._stage(steps)
-        self.runner.run(steps, events)
+        if not (self._streams and steps):
+            self.runner.run(steps, events)
+            return
+        # The pipeline stays full from one staging to the next, so the weights are those of data in memory.
+        for first in steps[:: self.longest_leg]:
+            end = first + self.longest_leg
+            ticks = range(first, end if end < steps.stop else self.runner.ticks(steps).stop)
+            self._stage(steps, ticks)
+            self.runner.run(steps, events, ticks)
 
     def run_all(self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32]) -> Array | None:
         """One whole pass. The helper gets its results."""
@@ -149,11 +157,16 @@ class Sweep:
     def _fill(self, table: View, rows: Array) -> None:
         self._device.write_steps(table, range(len(rows) // len(table.rows)), rows)
 
-    def _stage(self, steps: range) -> None:
-        """Reads just these steps' samples, in the order that they lie on the disk."""
-        (inputs, targets), first = self._data, steps.start * self.schedule.batch
+    def _stage(self, steps: range, ticks: range) -> None:
+        """Reads just the samples that these ticks use, in the order that they lie on the disk."""
+        (inputs, targets), batch = self._data, self.schedule.batch
         assert inputs is not None
-        wanted, order = np.unique(self._order[first : steps.stop * self.schedule.batch], return_inverse=True)
+        readers = [task for task in self.schedule.tasks[self._rank] if task.piece is None or task.piece.layer == 0]
+        used = [tick - lag for lag in {task.lag for task in readers} for tick in ticks if tick - lag in steps]
+        first = min(used, default=steps.start) * batch
+        stretch = self._order[first : (max(used, default=steps.start) + 1) * batch]
+        is_used = np.isin((first + np.arange(len(stretch))) // batch, used or [steps.start])
+        wanted, order = np.unique(np.where(is_used, stretch, stretch[0]), return_inverse=True)
         staged = np.ascontiguousarray(
             inputs[wanted].reshape(len(wanted), -1), np.uint8 if inputs.dtype == np.uint8 else self._device.dtype
         )

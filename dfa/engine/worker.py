@@ -91,7 +91,8 @@ class Worker:
             rows = sum(job.schedule.batch * ring_slots(job.schedule, rank) for job in jobs)
             for piece in self.placement.owned[rank]:
                 layer = network.layers[piece.layer]
-                numbers += round_up(piece.width, LINE) * (layer.inputs * copies + layer.kept * network.outputs)
+                feedback = layer.kept * network.outputs if layer.activation and first.route == "direct" else 0
+                numbers += round_up(piece.width, LINE) * (layer.inputs * copies + feedback)
                 numbers += rows * row_stride(layer.width) * (layer.positions + network.pixels(piece.layer + 1))
         advice = " on this host. Use smaller layers or batches, or more hosts"
         machine.require_memory(numbers * self.device.dtype.itemsize, f"the network {network}", advice)

@@ -1,8 +1,12 @@
 """Activation functions. Their derivatives come from automatic differentiation."""
 
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
-from dfa.formulas.expr import Expr, maximum, tanh
+import numpy as np
+
+from dfa.formulas.expr import Expr, evaluate, lift, maximum, tanh, variable
 
 ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
     "relu": lambda a: maximum(a, 0),
@@ -12,3 +16,23 @@ ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
 }
 BUILT_IN = tuple(ACTIVATIONS)
 """None of them ever falls, so max pooling can come before them."""
+STRICTLY_RISING = ("identity", "tanh", "sigmoid")
+"""The largest sum gives the largest output. It still tells classes apart when their outputs have both rounded to 1."""
+
+
+class Reach(NamedTuple):
+    """The bounds of an activation's values. Either may be infinite."""
+
+    low: float = -math.inf
+    high: float = math.inf
+
+
+def reach(name: str) -> Reach:
+    """Found by trying it: a bound is an extreme that stays put when the sums double."""
+    a, sums = variable("a"), np.linspace(-40, 40, 8001)
+    with np.errstate(all="ignore"):
+        near, far = (evaluate([lift(ACTIVATIONS[name](a))], {a: sums * times})[0] for times in (1, 2))
+    low, high = float(np.nanmin(far)), float(np.nanmax(far))
+    return Reach(
+        low if np.nanmin(near) - low < 0.05 else -math.inf, high if high - np.nanmax(near) < 0.05 else math.inf
+    )

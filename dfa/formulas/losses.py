@@ -21,3 +21,14 @@ LOSSES: dict[str, Loss] = {
     "binary-cross-entropy": Loss(lambda z, y: maximum(z, 0) - y * z + log(1 + exp(-abs(z))), link="sigmoid"),
     "hinge": Loss(lambda z, y: maximum(1 - (2 * y - 1) * z, 0)),  # each class against the rest
 }
+LOGISTIC = "logistic"
+"""The link of sigmoid outputs under a loss with a sigmoid of its own. The two are one, applied once."""
+
+
+def link_of(loss: str, output_activation: str) -> str:
+    link = LOSSES[loss].link
+    return LOGISTIC if link == output_activation == "sigmoid" else link
+
+
+def loss_with_link(link: str) -> str:
+    return next(name for name in LOSSES if link in (link_of(name, "identity"), link_of(name, "sigmoid")))

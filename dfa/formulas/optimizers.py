@@ -16,6 +16,8 @@ class Optimizer:
     """How many numbers it keeps for each weight. All start at zero."""
     decoupled: bool = False
     """Whether --l2 shrinks the weights directly, rather than adding to the gradient."""
+    proportional: bool = False
+    """Whether a step grows with the gradient, where others divide its size out."""
 
 
 def _sgd(w: Expr, g: Expr, state: Sequence[Expr], lr: Expr, t: Expr) -> Sequence[Expr]:
@@ -52,10 +54,10 @@ def _rprop(w: Expr, g: Expr, state: Sequence[Expr], lr: Expr, t: Expr) -> Sequen
 
 
 OPTIMIZERS: dict[str, Optimizer] = {
-    "sgd": Optimizer(_sgd, default_rate=0.05),
+    "sgd": Optimizer(_sgd, default_rate=0.05, proportional=True),
     "adam": Optimizer(_adam, default_rate=3e-3, states=2),
     "adamw": Optimizer(_adam, default_rate=3e-3, states=2, decoupled=True),  # Loshchilov and Hutter 2019
-    "momentum": Optimizer(_momentum, default_rate=0.01, states=1),
+    "momentum": Optimizer(_momentum, default_rate=0.01, states=1, proportional=True),
     "rmsprop": Optimizer(_rmsprop, default_rate=1e-3, states=1),
     "rprop": Optimizer(_rprop, default_rate=0.1, states=2),
 }

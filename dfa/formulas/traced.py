@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from dfa.errors import DfaError
-from dfa.formulas.activations import ACTIVATIONS, BUILT_IN
+from dfa.formulas.activations import ACTIVATIONS, BUILT_IN, STRICTLY_RISING
 from dfa.formulas.expr import Expr, derivative, evaluate, lift, ordered, variable
-from dfa.formulas.losses import LOSSES
+from dfa.formulas.losses import LOGISTIC, LOSSES, link_of
 from dfa.formulas.optimizers import OPTIMIZERS, Optimizer
 from dfa.formulas.rules import RULES
 
@@ -42,9 +42,15 @@ class Formulas:
         self.activations = {name: _with_slope(f(a), a) for name, f in known.items()}
         """a -> (f(a), f'(a))"""
         target = y * (1 - smoothing[0]) + smoothing[0] / smoothing[1]
-        self.loss = _with_slope(LOSSES[loss].term(known[output_activation](z), target), z, y)
-        """(z, y) -> (term, d term / d z)"""
         self.softmax = LOSSES[loss].softmax
+        output = z if link_of(loss, output_activation) == LOGISTIC else known[output_activation](z)
+        self.logit = _with_slope(output if self.softmax else z, z)
+        """z -> (what the softmax takes, its slope). With no softmax, the activation is a part of `loss`."""
+        self.loss = _with_slope(LOSSES[loss].term(z if self.softmax else output, target), z, y)
+        """(z, y) -> (term, d term / d z), where z is the output's sum, or else its log-softmax"""
+        self.merit = Function([z], [z if output_activation in STRICTLY_RISING else lift(output)])
+        """z -> what the best output has most of"""
+        self.ranks_by_sums = output_activation in STRICTLY_RISING
         self.dense_targets = dense_targets
         """Whether a sample's target is a row of numbers, rather than the number of its class."""
         signal = RULES[rule].signal

@@ -34,6 +34,8 @@ class Batch(NamedTuple):
 
 class World:
     size = 1
+    sole_run = False
+    """Whether the process will end after one run, so that nothing need be kept in reserve for another."""
 
     def __init__(self, rank: int = 0) -> None:
         """A lone process can take another `rank`, to rehearse that rank's work."""

@@ -38,15 +38,20 @@ def groups(folders: Sequence[RunFolder]) -> dict[str, list[RunFolder]]:
         name
         for config in configs
         for name in config
-        if name not in ("seed", "rule", "trace", "diagnostics", "checkpoint_seconds")
+        if name not in ("seed", "rule", "trace", "diagnostics", "checkpoint_seconds", "derived", "keep")
     )
-    varying = [name for name in names if len({as_text(config.get(name)) for config in configs}) > 1]
+    varying = [name for name in names if len(_values_of(name, configs)) > 1]
     grouped: dict[str, list[RunFolder]] = {}
     for config, folder in zip(configs, folders, strict=True):
-        shown = [name for name in varying if name != "feedback" or config["rule"] != "backprop"]
+        shown = [name for name in varying if name != "feedback" or name in config and config["rule"] != "backprop"]
         details = (f"{name.replace('_', ' ')} {_short(config.get(name))}" for name in shown)
         grouped.setdefault(", ".join([config["rule"], *details]), []).append(folder)
     return grouped
+
+
+def _values_of(name: str, configs: list[dict[str, Any]]) -> set[str]:
+    """A rule with no feedback matrix has no say in whether the runs differ in theirs."""
+    return {as_text(config.get(name)) for config in configs if name != "feedback" or name in config}
 
 
 def _short(value: object) -> str:

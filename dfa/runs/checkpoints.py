@@ -114,6 +114,10 @@ class Checkpoint:
                     (range(int(match[3]), int(match[4])), file, match[0])
                 )
 
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.path.parents[1])
+
     @staticmethod
     def latest(folder: RunFolder) -> Checkpoint | None:
         whole = _complete(folder)

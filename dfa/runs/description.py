@@ -13,15 +13,16 @@ import numpy as np
 from dfa.data.encoding import Encoding
 from dfa.devices.base import Array
 from dfa.errors import DfaError
-from dfa.formulas.activations import ACTIVATIONS, BUILT_IN
+from dfa.formulas.activations import ACTIVATIONS, BUILT_IN, STRICTLY_RISING
 from dfa.formulas.expr import evaluate, variable
+from dfa.formulas.losses import LOGISTIC
 from dfa.formulas.stored import Stored, restore
 from dfa.formulas.traced import Formulas
 from dfa.layers import check_window
 from dfa.network import Layer, Network, Window
 
 FORMAT_VERSION = 1
-LINKS = ("softmax", "sigmoid", "linear")
+LINKS = ("softmax", "sigmoid", LOGISTIC, "linear")
 
 
 @dataclass(frozen=True)
@@ -73,15 +74,26 @@ class Description:
         a = variable("a")
         return np.asarray(evaluate([self.activation(self.output_activation)(a)], {a: sums})[0])
 
-    def probabilities(self, outputs: Array) -> Array:
+    def answers(self, sums: Array) -> Array:
+        """The number of each sample's class, or in regression its outputs."""
+        targets = self.encoding.targets
+        if targets.labels is None:
+            return self.activated(sums)
+        return np.asarray((sums if self.ranks_by_sums else targets.class_scores(self.activated(sums))).argmax(axis=1))
+
+    @property
+    def ranks_by_sums(self) -> bool:
+        return self.output_activation in STRICTLY_RISING and not self.encoding.targets.dense
+
+    def probabilities(self, sums: Array) -> Array:
         targets = self.encoding.targets
         if targets.labels is None:
             raise DfaError("a regression model has no class probabilities")
-        scores = targets.class_scores(outputs).astype(float)
+        scores = targets.class_scores(sums if self.link == LOGISTIC else self.activated(sums)).astype(float)
         if self.link == "linear":  # squared error estimates the probabilities themselves
             weights = np.maximum(scores + (1 / targets.outputs if targets.dense else 0), 1e-9)
         else:
-            scores = -np.logaddexp(0, -scores) if self.link == "sigmoid" else scores
+            scores = -np.logaddexp(0, -scores) if self.link in ("sigmoid", LOGISTIC) else scores
             weights = np.exp(scores - scores.max(axis=1, keepdims=True))
         return np.asarray(weights / weights.sum(axis=1, keepdims=True))
 

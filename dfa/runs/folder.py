@@ -19,7 +19,7 @@ from typing import IO, Any
 from dfa.errors import DfaError
 
 MODEL, BEST, INIT = "model.safetensors", "best.safetensors", "init.safetensors"
-CONFIG, METRICS, SUMMARY = "config.toml", "metrics.csv", "summary.json"
+CONFIG, ENCODING, METRICS, SUMMARY = "config.toml", "encoding.json", "metrics.csv", "summary.json"
 DIAGNOSTICS, TRACE, ERROR = "diagnostics.csv", "trace.json", "error.txt"
 Row = dict[str, float]
 

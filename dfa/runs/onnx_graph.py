@@ -1,4 +1,4 @@
-"""A model as an ONNX graph, in float32."""
+"""A model as an ONNX graph, in float32 but for raw inputs and quantities that would lose their detail."""
 
 from typing import Any
 
@@ -6,8 +6,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from dfa.data.encoding import Encoding, needs_double
 from dfa.errors import DfaError
 from dfa.formulas.expr import lift, ordered, variable
+from dfa.formulas.losses import LOGISTIC
 from dfa.model import Model
 
 OPSET, IR_VERSION = 13, 7
@@ -30,9 +32,9 @@ class _Graph:
         )
         return name
 
-    def constant(self, values: Any) -> str:
+    def constant(self, values: Any, real: type = np.float32) -> str:
         array = np.asarray(values)
-        array = array.astype({"f": np.float32, "U": object, "b": np.bool}.get(array.dtype.kind, np.int64))
+        array = array.astype({"f": real, "U": object, "b": np.bool}.get(array.dtype.kind, np.int64))
         self.constants.append(numpy_helper.from_array(array, f"constant{len(self.constants)}"))
         return self.constants[-1].name
 
@@ -42,11 +44,7 @@ def as_onnx(model: Model) -> onnx.ModelProto:
     encoding, network = description.encoding, description.network
     if network.parameters * 4 > 2e9:
         raise DfaError("an ONNX file holds at most 2 GB of weights")
-    scale, offset = encoding.device_scaling
-    x = graph.add("Reshape", "input", [-1, network.inputs])
-    x = graph.add(
-        "Add", graph.add("Mul", x if encoding.shift is None else graph.add("Sub", x, encoding.shift), scale), offset
-    )
+    x = _scaled(graph, encoding)
     if network.layers[0].window:
         x = graph.add("Transpose", graph.add("Reshape", x, [-1, *(encoding.image_shape or ())]), perm=[0, 3, 1, 2])
     for index, layer in enumerate(network.layers):
@@ -55,14 +53,15 @@ def as_onnx(model: Model) -> onnx.ModelProto:
             x = graph.add("Conv", x, weight, bias, strides=window.stride, pads=window.padding * 2)
         else:
             x = graph.add("Gemm", graph.add("Flatten", x), weight, bias, transB=1)
-        x = _activate(graph, model, layer.activation or description.output_activation, x)
+        if layer.activation:
+            x = _activate(graph, model, layer.activation, x)
         if window and window.pool != (1, 1):
             x = graph.add("MaxPool", x, kernel_shape=window.pool, strides=window.pool)
     outputs, declare = _decode(graph, model, x), helper.make_tensor_value_info
     whole = helper.make_graph(
         graph.nodes,
         "dfa",
-        [declare("input", TensorProto.FLOAT, ["samples", *encoding.shape])],
+        [declare("input", helper.np_dtype_to_tensor_dtype(np.dtype(encoding.raw_type)), ["samples", *encoding.shape])],
         outputs,
         graph.constants,
     )
@@ -71,6 +70,18 @@ def as_onnx(model: Model) -> onnx.ModelProto:
     )
     helper.set_model_props(result, {"encoding": description.metadata["encoding"]})
     return result
+
+
+def _scaled(graph: _Graph, encoding: Encoding) -> str:
+    x, real = graph.add("Reshape", "input", [-1, encoding.features]), encoding.raw_type
+    if encoding.shift is not None:
+        x = graph.add("Sub", x, graph.constant(encoding.shift, real))
+    if encoding.factor is not None:
+        x = graph.add("Mul", x, graph.constant(encoding.factor, real))
+    if real is np.float64:
+        x = graph.add("Cast", x, to=TensorProto.FLOAT)
+    scale, offset = encoding.device_scaling
+    return graph.add("Add", graph.add("Mul", x, scale), offset)
 
 
 def _activate(graph: _Graph, model: Model, name: str, x: str) -> str:
@@ -91,19 +102,28 @@ def _activate(graph: _Graph, model: Model, name: str, x: str) -> str:
     return names[result]
 
 
-def _decode(graph: _Graph, model: Model, x: str) -> list[onnx.ValueInfoProto]:
-    targets, link, declare = model.description.encoding.targets, model.description.link, helper.make_tensor_value_info
+def _decode(graph: _Graph, model: Model, sums: str) -> list[onnx.ValueInfoProto]:
+    description, declare = model.description, helper.make_tensor_value_info
+    targets, link = description.encoding.targets, description.link
+    x = sums if link == LOGISTIC else _activate(graph, model, description.output_activation, sums)
     if targets.labels is None:
-        graph.add("Add", graph.add("Mul", x, targets.deviation), targets.mean, name="prediction")
-        return [declare("prediction", TensorProto.FLOAT, ["samples", targets.outputs])]
+        real: type = np.float32
+        kind: int = TensorProto.FLOAT
+        if needs_double(1 / np.array(targets.deviation), np.array(targets.mean) / targets.deviation):
+            real, kind = np.float64, TensorProto.DOUBLE
+            x = graph.add("Cast", x, to=kind)
+        x = graph.add("Mul", x, graph.constant(targets.deviation, real))
+        graph.add("Add", x, graph.constant(targets.mean, real), name="prediction")
+        return [declare("prediction", kind, ["samples", targets.outputs])]
     scores = graph.add("MatMul", x, targets.corners.T) if targets.dense else x
-    graph.add("Gather", targets.labels, graph.add("ArgMax", scores, axis=1, keepdims=0), name="prediction")
+    best = graph.add("ArgMax", sums if description.ranks_by_sums else scores, axis=1, keepdims=0)
+    graph.add("Gather", targets.labels, best, name="prediction")
     kind = graph.constants[-1].data_type
     if link == "linear":
         scores = graph.add(
             "Log", graph.add("Max", graph.add("Add", scores, 1 / targets.outputs if targets.dense else 0.0), 1e-9)
         )
-    elif link == "sigmoid":
+    elif link in ("sigmoid", LOGISTIC):
         scores = graph.add("Neg", graph.add("Softplus", graph.add("Neg", scores)))
     graph.add("Softmax", scores, name="probabilities", axis=1)
     return [

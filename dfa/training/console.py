@@ -23,7 +23,7 @@ _BAR = 30
 class Console:
     def __init__(self, speaks: bool) -> None:
         self._speaks = speaks
-        self._live = speaks and sys.stdout.isatty()
+        self._live = speaks and sys.stdout is not None and sys.stdout.isatty()
         self._last = perf_counter()
 
     def say(self, text: str) -> None:
@@ -43,7 +43,7 @@ class Console:
         self.say(
             f"network  {network}, {'/'.join(settings.activation)}, {network.parameters:,} parameters, {settings.loss}"
         )
-        rule = settings.rule + f" with {settings.feedback} B" * ("feedback" in worker.tensor_names)
+        rule = f"{settings.rule} with {settings.feedback} B" if run.has_feedback else settings.rule
         rates = sorted(set(settings.lr or ()))
         rate = f"{rates[0]:.3g}" + f" to {rates[-1]:.3g}" * (len(rates) > 1)
         pipeline = f", {len(schedule.micro_rows)} micro-batches" * (settings.micro_batches > 1)
@@ -113,6 +113,8 @@ class Console:
             self.say(f"{_quality('best validation', summary, 'best_val')}at epoch {summary['best_epoch']}")
         if test := _quality("test accuracy" if summary["test_accuracy"] is not None else "test", summary, "test"):
             self.say(test.rstrip())
+        for warning in summary["warnings"]:
+            self.say(f"warning: {warning}")
 
 
 def _quality(label: str, row: Mapping[str, Any], split: str) -> str:

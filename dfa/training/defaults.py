@@ -4,14 +4,15 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from dfa.config.settings import Settings
+from dfa.config.settings import DEFAULT_LAYERS, Settings
 from dfa.data.encoding import Encoding
 from dfa.data.sources import ARRAYS, NAMES
 from dfa.devices.base import stored_type
 from dfa.errors import DfaError
 from dfa.formulas.activations import ACTIVATIONS, BUILT_IN
-from dfa.formulas.losses import LOSSES
+from dfa.formulas.losses import link_of
 from dfa.formulas.optimizers import OPTIMIZERS
+from dfa.formulas.rules import RULES
 from dfa.formulas.stored import store
 from dfa.layers import build_network
 from dfa.network import Network
@@ -22,11 +23,13 @@ LEAST_SAMPLES_SEEN = 64_000
 """A small data set gets more epochs, so that it sees about 2,000 batches of 32."""
 SHALLOW = 3
 """The most hidden layers that need no care for depth."""
+WIDEST_BY_DEFAULT = 256
 
 
 def completed(settings: Settings, encoding: Encoding, rows: int) -> tuple[Settings, Description]:
     targets, rprop = encoding.targets, settings.optimizer == "rprop"
-    network = build_network(encoding.shape, settings.layers, targets.outputs, settings.activation)
+    layers = _default_layers(1 if settings.init else targets.outputs) if settings.layers is None else settings.layers
+    network = build_network(encoding.shape, layers, targets.outputs, settings.activation)
     loss = settings.loss or ("squared-error" if targets.dense else "cross-entropy")
     if targets.dense and (loss in ("cross-entropy", "binary-cross-entropy", "hinge") or settings.label_smoothing):
         raise DfaError(
@@ -42,20 +45,46 @@ def completed(settings: Settings, encoding: Encoding, rows: int) -> tuple[Settin
         test_data=settings.test_data and _absolute(settings.test_data),
         init=settings.init and _absolute(settings.init),
         task="regress" if targets.labels is None else "classify",
+        layers=layers,
+        feedback=settings.feedback or _feedback(settings.rule),
         loss=loss,
+        keep=settings.keep or _kept(settings),
         initialiser=settings.initialiser or _initialiser(settings, network),
         batch_size=settings.batch_size or ("full" if rprop else 32),
-        epochs=settings.epochs or (300 if rprop else min(1000, max(10, math.ceil(LEAST_SAMPLES_SEEN / rows)))),
-        lr=settings.lr or _rates(settings, network),
+        epochs=settings.epochs or default_epochs(rows, settings.optimizer),
+        lr=settings.lr or _rates(settings, network, targets.labels is None),
         lr_schedule=settings.lr_schedule or ("constant" if rprop else "linear"),
     )
+    derived = {name for name, value in vars(full).items() if value is not None and getattr(settings, name) is None}
+    full = replace(full, derived=settings.derived | derived)
     own = {
         name: store(ACTIVATIONS[name])
         for name in (*settings.activation, settings.output_activation)
         if name not in BUILT_IN
     }
-    link = LOSSES[loss].link
+    link = link_of(loss, settings.output_activation)
     return full, Description(network, encoding, settings.output_activation, link, stored_type(settings.precision), own)
+
+
+def default_epochs(rows: int, optimizer: str) -> int:
+    return 300 if optimizer == "rprop" else min(1000, max(10, math.ceil(LEAST_SAMPLES_SEEN / rows)))
+
+
+def _default_layers(outputs: int) -> tuple[int, ...]:
+    """The outputs can vary in no more directions than the narrowest layer has units."""
+    return tuple(max(width, min(outputs, WIDEST_BY_DEFAULT)) for width in DEFAULT_LAYERS)
+
+
+def _feedback(rule: str) -> str | None:
+    if RULES[rule].route == "direct":
+        return "aligned"
+    return "independent" if RULES[rule].mirrored else None
+
+
+def _kept(settings: Settings) -> str:
+    """A length that nobody chose may be long enough to overfit. A redrawn validation set cannot show that."""
+    unchosen = settings.epochs is None and settings.validation > 0 and not settings.redraw_validation
+    return "best" if unchosen or settings.patience else "last"
 
 
 def _initialiser(settings: Settings, network: Network) -> str:
@@ -63,11 +92,14 @@ def _initialiser(settings: Settings, network: Network) -> str:
     return "identity" if network.last > SHALLOW and "sigmoid" not in settings.activation else "lecun"
 
 
-def _rates(settings: Settings, network: Network) -> tuple[float, ...]:
+def _rates(settings: Settings, network: Network, regresses: bool) -> tuple[float, ...]:
     """Rates that move the output by about as much, whatever the widths and depth. See docs/algorithm.md."""
     rate = OPTIMIZERS[settings.optimizer].default_rate * settings.lr_factor
     if settings.optimizer == "rprop":
         return (rate,)
+    if regresses and OPTIMIZERS[settings.optimizer].proportional and RULES[settings.rule].route == "direct":
+        # Each output adds to the error. This stays below the rates at which 5 to 300 were seen to diverge.
+        rate *= min(1, max(2 / network.outputs, 0.4 / network.outputs**0.5))
     # Centred inputs partly cancel. A hidden layer's outputs mostly share a sign, so their effects add up.
     factors = [min(1, (256 / network.layers[0].inputs) ** 0.5)]
     for index, layer in enumerate(network.layers[1:], 1):

@@ -52,12 +52,29 @@ class Loop:
                 self._finish_epoch(epoch, len(order), held_out)
                 if watcher and watcher(self._run, progress.rows[-1]):
                     break
-        self.stopped *= len(progress.rows) < self.epochs
+        if len(progress.rows) == self.epochs:
+            self.stopped = 0
 
     @property
     def out_of_patience(self) -> bool:
         best, patience = self.progress.best_epoch, self._run.settings.patience
         return bool(best and patience and len(self.progress.rows) - best >= patience)
+
+    @property
+    def kept_epoch(self) -> int | None:
+        """The epoch whose model the run keeps. None is the last step's, within an epoch."""
+        progress = self.progress
+        if self._run.settings.keep == "best" and progress.best_epoch:
+            return progress.best_epoch
+        return None if progress.epoch_steps else len(progress.rows)
+
+    def kept_validation(self) -> Row:
+        """Its score on the validation data. The worker must hold its weights."""
+        if epoch := self.kept_epoch:
+            row = self.progress.rows[epoch - 1]
+            return {name.removeprefix("val_"): value for name, value in row.items() if name.startswith("val_")}
+        held_out = self._run.data.orders(self._run.settings, len(self.progress.rows) + 1)[1]
+        return self.evaluate(self._run.data.train, held_out)
 
     def checkpoint(self) -> None:
         save_checkpoint(self._run.worker, self._run.saved_names, self._folder, self.progress)

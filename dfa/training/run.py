@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from dfa.config.settings import Settings
 from dfa.data.dataset import Dataset, Fingerprint, Zeros
-from dfa.data.encoding import Encoding
-from dfa.data.preparation import load
+from dfa.data.preparation import Precedent, load
 from dfa.devices.base import Device
 from dfa.devices.choose import Demand, open_device
 from dfa.engine.costs import measure_costs
@@ -27,11 +26,15 @@ from dfa.runs.checkpoints import Checkpoint
 from dfa.runs.description import Description
 from dfa.training.console import Console
 from dfa.training.defaults import batch_rows, completed, layer_rates
-from dfa.training.start import inherited_encoding, initialise, restore
+from dfa.training.effects import check_effects, check_outputs
+from dfa.training.precedent import precedent
+from dfa.training.start import initialise, restore
 
 _LATE_OFFSETS_FROM = 8
 """The smallest batch that repays adding the inputs' offsets late, which costs about as much as two samples."""
-Loader = Callable[[Settings, Encoding | None], Dataset]
+JUDGED_ROWS = 512
+"""Training samples that show whether a run with no validation data has learnt anything."""
+Loader = Callable[[Settings, Precedent], Dataset]
 
 
 class Outline(NamedTuple):
@@ -47,11 +50,17 @@ class Outline(NamedTuple):
     zeros: Zeros
 
     @staticmethod
-    def draw_up(world: World, settings: Settings, console: Console, loader: Loader = load) -> Outline:
-        data = world.attempt(lambda: loader(settings, inherited_encoding(settings)), [0])
+    def draw_up(
+        world: World, settings: Settings, console: Console, loader: Loader = load, checkpoint: Checkpoint | None = None
+    ) -> Outline:
+        earlier = world.attempt(lambda: precedent(settings, checkpoint), [0])
+        data = world.attempt(lambda: loader(settings, earlier), [0])
         bare = world.from_root(lambda: data.without_arrays())
         settings, description = world.from_root(lambda: completed(settings, bare.encoding, bare.training_rows))
         network, batch = description.network, batch_rows(settings, bare.training_rows)
+        if not world.from_root(lambda: checkpoint is not None):
+            world.attempt(lambda: check_outputs(settings, bare.encoding), [0])
+        world.attempt(lambda: check_effects(settings, description, bool(earlier.encoding) and not earlier.own), [0])
         formulas = description.formulas(
             loss=settings.loss,
             optimizer=settings.optimizer,
@@ -103,7 +112,7 @@ class Run:
         world: World, settings: Settings, console: Console, loader: Loader = load, checkpoint: Checkpoint | None = None
     ) -> Run:
         """Only rank 0 calls the loader, or has the checkpoint."""
-        outline = Outline.draw_up(world, settings, console, loader)
+        outline = Outline.draw_up(world, settings, console, loader, checkpoint)
         settings, data, network = outline.settings, outline.data, outline.description.network
         placement, shape = outline.placement(world.size), data.encoding.shape
         schedule = Schedule(network, placement, outline.batch, settings.rule, settings.micro_batches, settings.delay)
@@ -114,9 +123,10 @@ class Run:
         rates = layer_rates(settings, network)
         rounded = rounded_layers(outline.device, network, outline.batch, outline.zeros.filled)
         learning = Learning(rates, settings.l2, settings.dropout, moved, settings.feedback_rate, rounded)
+        scored_rows = max(data.validation_rows, data.test.rows, min(data.training_rows, JUDGED_ROWS))
         jobs = [
-            Job(schedule, data.training_rows, learning),
-            Job.forward(network, placement, max(1, data.validation_rows, data.test.rows), scored=True),
+            Job(schedule, data.training_rows, learning, keeps_outputs=data.encoding.targets.labels is not None),
+            Job.forward(network, placement, scored_rows, scored=True),
         ]
         for rule in [settings.rule, "backprop"] * settings.diagnostics:
             jobs.append(Job(replace(schedule, rule=rule, micro_batches=1, delay=0), outline.batch))
@@ -140,6 +150,11 @@ class Run:
         else:
             initialise(worker, settings)
         return run
+
+    @property
+    def has_feedback(self) -> bool:
+        """Whether there are matrices besides the weights for errors to go back through."""
+        return self.worker.network.last > 0 and bool(set(self.worker.tensor_names) - {"weight", "bias"})
 
     @property
     def saved_names(self) -> list[str]:

@@ -17,8 +17,10 @@ def score(run: Run, results: Array, arrays: Arrays, order: Order) -> Row:
     loss = {"loss": float(results[:, 0].mean(dtype=float))}
     if not targets.dense:
         return loss | {"accuracy": float(np.mean(results[:, 1] == wanted[:, 0]))}
+    if results.shape[1] == 2:  # training does not keep a regression's outputs
+        return loss
     with np.errstate(all="ignore"):
-        return loss | targets.score(run.description.activated(results[:, 2:]), wanted)
+        return loss | targets.score(run.description.answers(results[:, 2:]), wanted)
 
 
 def evaluate(run: Run, arrays: Arrays, order: Order) -> Row:

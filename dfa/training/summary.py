@@ -11,7 +11,8 @@ from dfa.training.loop import Loop
 from dfa.training.run import Run
 
 
-def summarise(run: Run, loop: Loop, test: Row) -> dict[str, Any]:
+def summarise(run: Run, loop: Loop, validation: Row, test: Row, warnings: list[str]) -> dict[str, Any]:
+    """The scores are the saved model's."""
     world, device, settings = run.worker.world, run.worker.device, run.settings
     spent, placement = run.training.runner.seconds, run.worker.placement
     # Forward and update work share launches, so the time spent computing is split as their costs are.
@@ -30,11 +31,12 @@ def summarise(run: Run, loop: Loop, test: Row) -> dict[str, Any]:
     ranks = world.gather_all(own)
     model = paper_model(run.costs, placement)
     progress = loop.progress
-    best, last = (progress.rows[epoch - 1] if epoch else {} for epoch in (progress.best_epoch, len(progress.rows)))
+    best = progress.rows[progress.best_epoch - 1] if progress.best_epoch else {}
     summary = {
         "rule": settings.rule,
-        "feedback": settings.feedback if "feedback" in run.worker.tensor_names else None,
+        "feedback": settings.feedback if run.has_feedback else None,
         "status": "stopped" if loop.stopped else "finished",
+        "warnings": warnings,
         "network": str(run.worker.network),
         "device": device.name,
         "processor": machine.processor_name(),
@@ -43,11 +45,14 @@ def summarise(run: Run, loop: Loop, test: Row) -> dict[str, Any]:
         "cores": world.node_cores,
         "hosts": len(set(world.nodes)),
         "epochs": len(progress.rows),
+        "batch_size": run.training.schedule.batch,
         "steps": progress.steps,
         "train_seconds": sum(row["train_seconds"] for row in progress.rows) + progress.epoch_seconds,
         "test_accuracy": None,
         **{f"test_{name}": value for name, value in test.items()},
-        **{name: value for name, value in last.items() if name.startswith("val_")},
+        "val_accuracy": None,
+        **{f"val_{name}": value for name, value in validation.items()},
+        "kept_epoch": loop.kept_epoch,
         "best_epoch": best.get("epoch"),
         **{f"best_{name}": value for name, value in best.items() if name.startswith("val_")},
         "paper_model": {"single_step": model.single, "parallel_step": model.parallel, "speedup": model.speedup},

@@ -1,5 +1,6 @@
 """Trains or resumes, and writes the run folder."""
 
+import json
 import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -10,21 +11,35 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dfa.config.settings import Settings, as_text, flag
-from dfa.config.sources import as_toml, read_toml
+from dfa.config.sources import as_toml
 from dfa.data.preparation import load
 from dfa.errors import DfaError, SharedError, explain
 from dfa.parallel.world import World
 from dfa.runs.checkpoints import Checkpoint, Progress
-from dfa.runs.folder import BEST, CONFIG, DIAGNOSTICS, ERROR, INIT, METRICS, MODEL, RunFolder, replacing, write_text
+from dfa.runs.folder import (
+    BEST,
+    CONFIG,
+    DIAGNOSTICS,
+    ENCODING,
+    ERROR,
+    INIT,
+    METRICS,
+    MODEL,
+    RunFolder,
+    replacing,
+    write_text,
+)
 from dfa.runs.model_file import ModelFile, save_model
 from dfa.training.console import Console
+from dfa.training.health import problems
 from dfa.training.loop import Loop, Watcher
+from dfa.training.precedent import saved_settings, supplies_feedback
 from dfa.training.run import Loader, Run
 from dfa.training.stopping import Stopping
 from dfa.training.summary import summarise
 
 CHANGEABLE = {
-    "epochs", "patience", "data", "test_data", "micro_batches", "placement", "transport", "device", "gpus",
+    "epochs", "patience", "keep", "data", "test_data", "micro_batches", "placement", "transport", "device", "gpus",
     "kernels", "threads", "checkpoint_seconds", "max_seconds", "diagnostics", "trace",
 }  # fmt: skip
 """What a resumed run may do differently. The data may have moved, but must be the same."""
@@ -51,6 +66,8 @@ def train(world: World, settings: Settings, console: Console, hooks: Hooks = Hoo
     folder = world.from_root(lambda: RunFolder.create(settings.out, settings.rule, as_toml(run.settings)))
     with ExitStack() as stack:
         world.attempt(lambda: stack.enter_context(folder.lock()), [0])
+        if hooks.lasting:
+            world.attempt(lambda: _save_encoding(run, folder), [0])
         if settings.init and hooks.lasting:  # resuming needs its encoding, whatever becomes of the original
             world.attempt(lambda: shutil.copyfile(ModelFile(str(settings.init)).path, folder.path / INIT), [0])
         return _carry_out(run, folder, console, Progress(*run.fingerprint), stopping, hooks)
@@ -67,16 +84,23 @@ def resume(world: World, path: str, changes: Mapping[str, Any], console: Console
             raise SharedError(f"{path} has already trained more than {settings.epochs} epochs")
         run = Run.build(world, settings, console, hooks.loader, checkpoint)
         progress = saved or Progress(*run.fingerprint)
+        if not saved:
+            world.attempt(lambda: _save_encoding(run, folder), [0])
         world.attempt(lambda: _rewind(folder, run.settings, checkpoint, progress), [0])
         console.say(f"resuming {path} at step {progress.steps:,}")
         return _carry_out(run, folder, console, progress, stopping, hooks)
+
+
+def _save_encoding(run: Run, folder: RunFolder) -> None:
+    """Resuming takes it from here, so a later release may fit data differently."""
+    write_text(folder.path / ENCODING, json.dumps(run.data.encoding.as_json()), durable=True)
 
 
 def _resumed_settings(folder: RunFolder, changes: Mapping[str, Any]) -> Settings:
     if not (folder.path / CONFIG).is_file():
         raise DfaError(f"{folder.path} is not a run folder: it has no {CONFIG}")
     try:
-        settings = Settings(**read_toml(folder.path / CONFIG), out=changes.get("out") and str(folder.path))
+        settings = Settings(**saved_settings(folder.path / CONFIG), out=changes.get("out") and str(folder.path))
     except DfaError as error:
         raise DfaError(f"{error}. A run that began with --plugin needs it again") from None
     for name, value in changes.items():
@@ -85,10 +109,18 @@ def _resumed_settings(folder: RunFolder, changes: Mapping[str, Any]) -> Settings
                 f"a resumed run keeps its {flag(name)}, which is {as_text(saved)}. To change it, "
                 f"start a new run; --init {folder.path} takes these weights along"
             )
+    named = frozenset(changes.keys() & CHANGEABLE)
     if "device" in changes:  # the saved GPUs were a part of the saved choice
         changes = {"gpus": None, **changes}
-    own_start = {"init": str(folder.path / INIT)} if (folder.path / INIT).exists() else {}
-    return replace(settings, **{**changes, **own_start})
+    if "patience" in changes and "keep" in settings.derived:
+        changes = {"keep": None, **changes}
+    if (folder.path / INIT).exists():
+        changes = {**changes, "init": str(folder.path / INIT)}
+        if supplies_feedback(changes["init"], settings.rule):
+            changes["feedback"] = "supplied"
+    if not (folder.path / ENCODING).exists() and Checkpoint.latest(folder):  # format 1 took NA for missing
+        changes = {**changes, "na_label": False}
+    return replace(settings, **changes, derived=settings.derived - named, flagged=named)
 
 
 def _rewind(folder: RunFolder, settings: Settings, checkpoint: Checkpoint | None, progress: Progress) -> None:
@@ -113,13 +145,15 @@ def _carry_out(
             loop.train(hooks.watcher)
             if hooks.lasting:
                 loop.checkpoint()
-            if run.settings.patience and progress.best_epoch:
+            if loop.kept_epoch and (loop.kept_epoch < len(progress.rows) or progress.epoch_steps):
                 best = world.attempt(lambda: ModelFile(folder.path / BEST), [0])
                 for name in run.worker.tensor_names:
                     run.worker.scatter(name, best)
-                console.say(f"keeping the model of epoch {progress.best_epoch}")
+                console.say(f"keeping the model of epoch {loop.kept_epoch}, the best on validation data")
             save_model(run.worker, run.description, folder.path / MODEL, durable=hooks.lasting)
-            summary = summarise(run, loop, loop.evaluate(run.data.test, np.arange(run.data.test.rows, dtype=np.int32)))
+            validation = loop.kept_validation()
+            test = loop.evaluate(run.data.test, np.arange(run.data.test.rows, dtype=np.int32))
+            summary = summarise(run, loop, validation, test, [] if loop.stopped else problems(run, validation))
             world.attempt(lambda: folder.write_summary(summary), [0])
     except Exception as error:
         if world.rank == 0 or not isinstance(error, SharedError):

@@ -36,6 +36,7 @@ def program_source(text: str, defines: Mapping[str, int], formulas: Formulas) ->
         "FACTORS": max(1, len(formulas.factors.outputs)),
         "FIRST_RISING": max((i + 1 for i, name in enumerate(formulas.activations) if name not in BUILT_IN), default=0),
         "SOFTMAX": formulas.softmax,
+        "RANKS_BY_SUMS": formulas.ranks_by_sums,
         "DENSE_TARGETS": formulas.dense_targets,
     }
     parts = [f"#define {name} {value:d}" for name, value in defines.items()]
@@ -56,6 +57,10 @@ def _formulas(formulas: Formulas, double: bool) -> str:
     factors = [f"(vec)factors[{i}]" for i in range(len(formulas.factors.outputs))]
     return (
         f"INLINE void activate(int which, vec a, vec *value, vec *slope) {{\nswitch (which) {{\ndefault:\n{cases}}}}}\n"
+        "INLINE void output_logit(vec z, vec *value, vec *slope) {\n"
+        f"{_body(formulas.logit, ['z'], ['*value', '*slope'], double)}}}\n"
+        "INLINE void output_merit(vec z, vec *value) {\n"
+        f"{_body(formulas.merit, ['z'], ['*value'], double)}}}\n"
         "INLINE void loss_term(vec z, vec y, vec *value, vec *slope) {\n"
         f"{_body(formulas.loss, ['z', 'y'], ['*value', '*slope'], double)}}}\n"
         "INLINE void rule_signal(vec e, vec y, vec *signal) {\n"

@@ -1,0 +1,92 @@
+"""Refuses a flag that would do nothing.
+
+Only flags that were given directly count, since a preset or a config file is meant to be varied.
+"""
+
+from collections.abc import Iterator
+
+from dfa.config.settings import Settings, flag
+from dfa.data.encoding import Encoding
+from dfa.data.sources import is_text_table
+from dfa.errors import DfaError
+from dfa.formulas.activations import reach
+from dfa.formulas.rules import RULES
+from dfa.runs.description import Description
+
+Idle = tuple[tuple[str, ...], str]
+"""Some settings, and when they do nothing."""
+_FEEDBACK = "feedback", "feedback_seed", "feedback_scale"
+
+
+def check_effects(settings: Settings, description: Description, inherits: bool) -> None:
+    """`settings` are complete. `inherits` says whether the encoding is the --init model's."""
+    idle = [
+        *_about_data(settings, description.encoding, inherits),
+        *_about_learning(settings, description),
+        *_about_running(settings),
+    ]
+    for names, reason in idle:
+        for name in names:
+            if name in settings.flagged and getattr(settings, name) != getattr(Settings, name):
+                raise DfaError(f"{flag(name)} would have no effect {reason}")
+
+
+def check_outputs(settings: Settings, encoding: Encoding) -> None:
+    """Refuses an output activation whose values the loss cannot learn from."""
+    if reach(settings.output_activation).low < 0 or encoding.targets.labels is None:
+        return
+    logistic = (settings.output_activation, settings.loss) == ("sigmoid", "binary-cross-entropy")
+    if encoding.targets.dense:
+        needs = "--coding equilateral"
+    elif settings.loss in ("hinge", "binary-cross-entropy") and not logistic:
+        needs = f"--loss {settings.loss}"
+    else:
+        return
+    raise DfaError(
+        f"{needs} needs outputs below 0, which --output-activation {settings.output_activation} never gives. "
+        "Use identity or tanh"
+    )
+
+
+def _about_data(settings: Settings, encoding: Encoding, inherits: bool) -> Iterator[Idle]:
+    if not any(map(is_text_table, [settings.data, settings.test_data or ""])):
+        yield ("header",), "on data that is not a table in a text file"
+    if inherits:
+        yield ("scale", "image_size", "na_label"), "with --init, whose model decides how data is read"
+        if not encoding.table or list(settings.target or ()) != encoding.table.targets:
+            yield ("target",), "with --init, whose model has targets of its own"
+    if not encoding.pixels:
+        yield ("image_size",), "on data that is not a folder of images"
+    if not encoding.sampler:
+        yield ("stroke_points", "stroke_spacing"), "without --strokes"
+    elif settings.target:
+        yield ("target",), "with --strokes, where the target is the column named label"
+    if settings.strokes != "grid":
+        yield ("stroke_grid",), "without --strokes grid"
+    if encoding.targets.labels is None:
+        yield ("coding", "na_label"), "in regression"
+    if not (encoding.table and encoding.table.targets):
+        yield ("na_label",), "unless the labels are a table's column"
+
+
+def _about_learning(settings: Settings, description: Description) -> Iterator[Idle]:
+    rule, hidden = RULES[settings.rule], description.network.layers[:-1]
+    if all(layer.window for layer in hidden):
+        yield ("dropout",), "with no dense hidden layer"
+    if rule.route != "direct" and not rule.mirrored:
+        yield _FEEDBACK, f"with --rule {settings.rule}, which has no feedback matrix"
+    if settings.feedback == "supplied":
+        yield _FEEDBACK, "when --init supplies the feedback matrices"
+    if not rule.learns_feedback:
+        yield ("feedback_rate",), f"with --rule {settings.rule}, which learns no feedback matrix"
+    if settings.init:
+        yield ("initialiser", "weight_scale"), "when --init supplies the weights"
+    if "lr" not in settings.derived:
+        yield ("lr_factor",), "when --lr, a preset or a config file sets the rates"
+
+
+def _about_running(settings: Settings) -> Iterator[Idle]:
+    if settings.device == "numpy":
+        yield ("kernels",), "with --device numpy"
+    if settings.gpus or settings.device == "opencl:gpu":
+        yield ("threads",), "on a GPU"
