@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from dfa.command import ending_together
 from dfa.config.settings import Settings
-from dfa.config.sources import chosen, resolve
+from dfa.config.sources import chosen, flagged, resolve
 from dfa.data.dataset import Dataset
 from dfa.data.in_memory import read_object
 from dfa.data.preparation import Precedent, prepare
@@ -67,6 +67,7 @@ def fit(
     Rank 0's data is used. Rank 0 calls `callback` after each epoch, and stops the run if it returns True.
     """
     world, from_file = join_world(), isinstance(data, str | Path)
+    lasting = bool(resume or settings.get("out"))
 
     def from_arrays(full: Settings, precedent: Precedent) -> Dataset:
         splits = Splits(read_object("the data", data, targets), test and read_object("the test data", *test))
@@ -79,15 +80,14 @@ def fit(
             raise DfaError("test= takes a pair of arrays, (inputs, targets). For a file, use test_data=")
         if test is not None and settings.get("test_data"):
             raise DfaError("the test data is given twice: by test= and by test_data=")
-        for name in "diagnostics", "trace", "checkpoint_seconds":
-            if settings.get(name) and not (resume or settings.get("out")):
+        for name in sorted(flagged(settings) & {"diagnostics", "trace", "checkpoint_seconds"}):
+            if settings.get(name) and not lasting:
                 raise DfaError(f"{name}= would have no effect without out=, which keeps the run folder")
         return from_file
 
     with ending_together(world), ExitStack() as stack:
         from_file = world.from_root(check)
         given = settings | {"data": ARRAYS if not from_file else None if data == "mnist14" else data}
-        lasting = bool(resume or settings.get("out"))
         hooks = Hooks(load_data if from_file else from_arrays, callback and partial(_watch, callback), lasting)
         console = Console(verbose and world.rank == 0)
         if resume:

@@ -30,12 +30,15 @@ class Draws:
     feedback_seed: int = 0
     feedback_scale: float = 1.0
     initialiser: str = "lecun"
+    first_output: float | None = None
+    """Where the outputs are to start, if their activation is flat below 0, as ReLU is, so that they could die."""
 
     def __call__(self, name: str, piece: Slice) -> Array:
         layer, shape = self.network.layers[piece.layer], self.network.tensor_shape(name, piece.layer)
         assert shape
         if name == "bias":
-            return np.zeros(piece.width, np.float32)
+            start = self.first_output if piece.layer == self.network.last else None
+            return np.full(piece.width, start or 0, np.float32)
         if name == "weight":
             rows = self._weights(piece) * np.float32(self.weight_scale * self._quietening(piece.layer))
         else:  # B, or the fixed matrix of feedback alignment
@@ -48,9 +51,11 @@ class Draws:
 
         Otherwise their noise is most of the error, and B passes it to every hidden unit as a call to fall silent.
         """
-        if index < self.network.last or index == 0:
+        if index < self.network.last:
             return 1.0
-        return min(1.0, FEW_OUTPUTS / self.network.outputs)
+        if self.first_output is not None:
+            return 1 / max(FEW_OUTPUTS, self.network.outputs)
+        return min(1.0, FEW_OUTPUTS / self.network.outputs) if index else 1.0
 
     def _weights(self, piece: Slice) -> Array:
         layer = self.network.layers[piece.layer]

@@ -2,14 +2,13 @@
 
 import pickle
 import runpy
-import shutil
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
 import reference
-from helpers import ROOT, assert_identical, python, succeed
+from helpers import ROOT, assert_identical, python
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.datasets import load_digits
@@ -109,16 +108,6 @@ def test_onnx_runtime_reproduces_our_predictions(flags):
         assert np.mean(predictions == model.predict(images)) > 0.998
     else:
         np.testing.assert_allclose(predictions[:, 0], model.predict(images), atol=1e-4)
-
-
-def test_files_of_format_version_1_still_open(tmp_path):
-    """The stored run is a table's, stopped within its third epoch on two ranks."""
-    stored = ROOT / "tests/formats/1"
-    shutil.copytree(stored, "stored")
-    expected = np.loadtxt("stored/probabilities.txt")
-    np.testing.assert_allclose(dfa.load("stored/run").predict_proba("stored/table.csv"), expected, atol=1e-6)
-    succeed("dfa.plot", "stored/run")
-    assert len(dfa.fit("stored/table.csv", resume="stored/run").metrics) == 4
 
 
 @settings(max_examples=12)

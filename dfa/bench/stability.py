@@ -1,4 +1,4 @@
-"""Whether the defaults hold up on mnist14: random architectures, the weight explosion, and the cost of a delay."""
+"""Whether the defaults hold up: on random architectures and tasks, in the weight explosion, and with a delay."""
 
 import math
 import tempfile
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dfa.api import fit
+from dfa.bench import tasks
 from dfa.bench.markdown import table
 from dfa.errors import DfaError
 from dfa.runs.folder import DIAGNOSTICS, RunFolder
@@ -86,6 +87,7 @@ PARTS: dict[str, Callable[[str], object]] = {
     "architectures": lambda mnist: architectures(),
     "explosion": lambda mnist: explosion(),
     "delay": delays,
+    "tasks": lambda mnist: tasks.measure(),
 }
 
 
@@ -126,4 +128,6 @@ def as_table(result: Mapping[str, Any]) -> str:
             "## The cost of a delay: means of three seeds",
             table(["Data", "Layers", "Batch", "Delay", "Without", "With"], cells, 2),
         ]
+    if rows := result.get("tasks"):
+        parts.append(tasks.as_table(rows))
     return "\n\n".join(parts)

@@ -93,11 +93,18 @@ class Dataset:
         """On rank 0."""
         inputs, targets = self.train.inputs, self.train.targets
         assert inputs is not None and targets is not None
-        parts = targets, self.encoding.scaling.astype(np.float32), self._some_inputs()
+        with np.errstate(over="ignore"):
+            parts = targets, self.encoding.scaling.astype(np.float32), self._some_inputs()
         checksum, rows = 0, max(1, _CHECKED_AT_ONCE // inputs[0].size)
         for first in range(0, len(inputs), rows):
             checksum = crc32(np.ascontiguousarray(inputs[first : first + rows]).data, checksum)
         return Fingerprint(crc32(b"".join(part.tobytes() for part in parts)), checksum)
+
+    def mean_target(self) -> float:
+        """On rank 0. Over all outputs, as the loss sees them."""
+        assert self.train.targets is not None
+        coding = self.encoding.targets
+        return float(self.train.targets[~self.held_out].mean(dtype=float)) if coding.dense else 1 / coding.outputs
 
     def zeros(self) -> Zeros:
         """On rank 0. An input that is seldom zero keeps its offset, which may dwarf it and would cost digits later."""

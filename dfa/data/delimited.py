@@ -13,7 +13,7 @@ from typing import IO, Any
 import duckdb
 from isal import igzip
 
-from dfa.data.delimiters import SPACES, WIDE_SPACES, find_delimiter, tab_separated
+from dfa.data.delimiters import SPACES, WIDE_SPACES, find_delimiter, is_number, tab_separated
 from dfa.data.opened_table import OpenedTable, check_size, literal
 from dfa.data.samples import Array
 from dfa.data.table import MISSING, NUMBER, tidy
@@ -131,7 +131,14 @@ def _is_header(first: list[str], below: list[list[str]], sniffed: bool) -> bool:
     cells = [cell.strip() for cell in first if cell.strip()]
     if len(cells) > 2 and cells == list(map(str, range(len(cells)))):  # how pandas names columns
         return True
-    numbers = sum(bool(NUMBER.fullmatch(cell.replace(",", "."))) for cell in cells)
+    numbers = sum(is_number(cell) for cell in cells)
+    heads_numbers = any(
+        cell.strip() not in MISSING and not is_number(cell) and is_number(under)
+        for row in below[:5]
+        for cell, under in zip(first, row, strict=False)
+    )
+    if numbers and not heads_numbers:
+        return False
     recurring = sum(
         any(row[index : index + 1] == [cell] and row != first for row in below)
         for index, cell in enumerate(first)

@@ -31,7 +31,8 @@ def find_delimiter(lines: list[str]) -> Cut | None:
     commas = _cut(lines, ",")
     other = max((_cut(lines, mark) for mark in "\t;|"), key=_regular_rows)
     aligned = max((_cut(lines, gap) for gap in (SPACES, WIDE_SPACES)), key=_regular_rows)
-    if len(aligned.rows) >= max(len(commas.rows), len(other.rows), len(lines) / 2) and _is_aligned(aligned, other):
+    rivals = max(len(commas.rows), len(other.rows), len(lines) / 2, 1)
+    if len(aligned.rows) >= rivals and _is_aligned(aligned, other, lines[0]):
         return aligned
     if len(other.rows) > len(commas.rows):
         return other
@@ -61,10 +62,10 @@ def tab_separated(lines: Iterable[str], cut: Cut) -> Iterator[str]:
 def _line_above(line: str, first_row: list[str], cut: Cut) -> str:
     """It is a title, unless the first row is data and the line could be its header."""
     cells = _aligned_cells(line, cut.delimiter)
-    if cells and any(map(_is_number, first_row)):
-        if len(cells) == cut.width - 1 and not any(map(_is_number, cells)):
+    if cells and any(map(is_number, first_row)):
+        if len(cells) == cut.width - 1 and not any(map(is_number, cells)):
             return _joined(["", *cells])  # R and pandas give their row names no heading
-        if len(cells) > cut.width or any(map(_is_number, cells)):
+        if len(cells) > cut.width or any(map(is_number, cells)):
             return _joined(cells)  # to be refused as ragged
     return _joined([line.strip()]) if line else ""
 
@@ -92,26 +93,22 @@ def _is_delimited(line: str) -> bool:
     return "," in unquoted and not _has_only_decimal_commas(unquoted.split())
 
 
-def _is_aligned(aligned: Cut, other: Cut) -> bool:
+def _is_aligned(aligned: Cut, other: Cut, first_line: str) -> bool:
     """Text with spaces in it can look aligned too, in a table of one column or with tabs."""
     if other.delimiter == "\t" and len(other.rows) == len(aligned.rows):
         return any(_ALIGNED_NUMBERS.search(cell) for row in other.rows for cell in row)
-    return (
-        aligned.width > 2 or any(_is_number(row[0]) and _is_number(row[1]) for row in aligned.rows) or _named(aligned)
-    )
-
-
-def _named(cut: Cut) -> bool:
-    """Whether a column of numbers has a heading."""
-    return len(cut.rows) > 1 and not any(map(_is_number, cut.rows[0])) and any(map(_is_number, cut.rows[1]))
+    if aligned.width > 2:
+        return True
+    numbers = max(sum(map(is_number, row)) for row in aligned.rows)
+    return numbers == 2 or (numbers == 1 and len(first_line.split()) > 1)  # "Zone 1" under "zone" is one cell
 
 
 def _has_only_decimal_commas(cells: list[str]) -> bool:
     return all(_COMMA_NUMBER.fullmatch(cell.strip()) for cell in cells if "," in cell)
 
 
-def _is_number(cell: str) -> bool:
-    return bool(NUMBER.fullmatch(cell.replace(",", ".")))
+def is_number(cell: str) -> bool:
+    return bool(NUMBER.fullmatch(cell.strip().replace(",", ".")))
 
 
 def _aligned_cells(line: str, gap: str) -> list[str]:

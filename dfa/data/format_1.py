@@ -4,16 +4,32 @@ Its weights fit only those numbers, so resuming it needs them again.
 """
 
 import math
+import re
 from dataclasses import replace
 
 import numpy as np
 
 from dfa.data.encoding import Encoding
-from dfa.data.samples import CLIPPED, Array, Samples
-from dfa.data.table import WIDE
+from dfa.data.samples import CLIPPED, FLOATS, Array, Samples
+from dfa.data.table import WIDE, Table
 from dfa.data.targets import Targets, quantities
 
 _FITTED_NUMBERS = 1 << 23
+_ROW_NUMBER = re.compile(r"(?i:.*id|index|column0+|unnamed: 0|row.?(num.*|no|index)?)")
+
+
+def with_its_columns(read: Samples | Table) -> Samples | Table:
+    """For a run with no model to say which columns and channels it had."""
+    if isinstance(read, Table):
+        numbers = {name: read.numbers_if_any(name) for name in read.columns if _ROW_NUMBER.fullmatch(name)}
+        return replace(read, index=[name for name, found in numbers.items() if _all_different(found)])
+    if read.pixels == FLOATS and read.inputs.shape[-1] == 1:
+        return replace(read, inputs=read.inputs.repeat(3, axis=-1))
+    return read
+
+
+def _all_different(numbers: Array | None) -> bool:
+    return numbers is not None and len(np.unique(numbers)) == len(numbers) and not (numbers % 1).any()
 
 
 def as_it_was_read(samples: Samples, encoding: Encoding) -> Samples:

@@ -36,9 +36,9 @@ def open_parquet(database: duckdb.DuckDBPyConnection, path: Path) -> OpenedTable
 def _index(database: duckdb.DuckDBPyConnection, path: Path) -> list[str]:
     """pandas lists its index's columns in the file's metadata."""
     query = "SELECT value FROM parquet_kv_metadata($path) WHERE key = 'pandas'"
-    found = database.execute(query, {"path": literal(path)}).fetchone()
+    found = database.execute(query, {"path": literal(path)}).fetchall()
     try:
-        listed = json.loads(found[0])["index_columns"] if found else []
+        listed = json.loads(found[0][0])["index_columns"] if found else []
         return [tidy(name) for name in listed if isinstance(name, str)]
     except (ValueError, LookupError, TypeError) as error:
         raise DfaError(f"{path} has damaged pandas metadata: {error!r}") from None

@@ -77,6 +77,7 @@ def _prepared(
     if precedent.encoding:
         train, encoding, held_out = _inherit(read, precedent.encoding, precedent.own, settings, notes)
     else:
+        read = format_1.with_its_columns(read) if precedent.format_1 else read
         train, encoding, held_out = _fit(read, settings, labels, notes)
     if precedent.format_1:
         train = format_1.as_it_was_read(train, encoding)

@@ -85,11 +85,11 @@ class Sweep:
             self.runner.run(steps, events)
             return
         # The pipeline stays full from one staging to the next, so the weights are those of data in memory.
-        for first in steps[:: self.longest_leg]:
-            end = first + self.longest_leg
-            ticks = range(first, end if end < steps.stop else self.runner.ticks(steps).stop)
-            self._stage(steps, ticks)
-            self.runner.run(steps, events, ticks)
+        ticks = self.runner.ticks(steps)
+        for first in range(0, len(ticks), self.longest_leg):
+            some = ticks[first : first + self.longest_leg]
+            self._stage(steps, some)
+            self.runner.run(steps, events, some)
 
     def run_all(self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32]) -> Array | None:
         """One whole pass. The helper gets its results."""

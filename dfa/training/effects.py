@@ -3,6 +3,7 @@
 Only flags that were given directly count, since a preset or a config file is meant to be varied.
 """
 
+import math
 from collections.abc import Iterator
 
 from dfa.config.settings import Settings, flag
@@ -10,6 +11,7 @@ from dfa.data.encoding import Encoding
 from dfa.data.sources import is_text_table
 from dfa.errors import DfaError
 from dfa.formulas.activations import reach
+from dfa.formulas.losses import LOGISTIC
 from dfa.formulas.rules import RULES
 from dfa.runs.description import Description
 
@@ -31,21 +33,25 @@ def check_effects(settings: Settings, description: Description, inherits: bool) 
                 raise DfaError(f"{flag(name)} would have no effect {reason}")
 
 
-def check_outputs(settings: Settings, encoding: Encoding) -> None:
+def check_outputs(settings: Settings, description: Description) -> None:
     """Refuses an output activation whose values the loss cannot learn from."""
-    if reach(settings.output_activation).low < 0 or encoding.targets.labels is None:
+    targets, activation = description.encoding.targets, settings.output_activation
+    lowest = reach(activation).low
+    if targets.labels is None or description.link == LOGISTIC:
         return
-    logistic = (settings.output_activation, settings.loss) == ("sigmoid", "binary-cross-entropy")
-    if encoding.targets.dense:
-        needs = "--coding equilateral"
-    elif settings.loss in ("hinge", "binary-cross-entropy") and not logistic:
-        needs = f"--loss {settings.loss}"
-    else:
-        return
-    raise DfaError(
-        f"{needs} needs outputs below 0, which --output-activation {settings.output_activation} never gives. "
-        "Use identity or tanh"
-    )
+    if targets.dense and lowest >= 0:
+        raise DfaError(
+            f"--coding equilateral needs outputs below 0, which --output-activation {activation} never gives. "
+            "Use identity or tanh"
+        )
+    # These losses push the wrong classes down without end. If those are most, every output sticks at the bound.
+    if settings.loss in ("hinge", "binary-cross-entropy") and (
+        lowest > -1 or lowest > -math.inf and targets.outputs > 2
+    ):
+        raise DfaError(
+            f"--loss {settings.loss} needs outputs far below 0, and --output-activation {activation} stops at "
+            f"{lowest:.2g}. Use identity"
+        )
 
 
 def _about_data(settings: Settings, encoding: Encoding, inherits: bool) -> Iterator[Idle]:

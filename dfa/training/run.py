@@ -59,7 +59,7 @@ class Outline(NamedTuple):
         settings, description = world.from_root(lambda: completed(settings, bare.encoding, bare.training_rows))
         network, batch = description.network, batch_rows(settings, bare.training_rows)
         if not world.from_root(lambda: checkpoint is not None):
-            world.attempt(lambda: check_outputs(settings, bare.encoding), [0])
+            world.attempt(lambda: check_outputs(settings, description), [0])
         world.attempt(lambda: check_effects(settings, description, bool(earlier.encoding) and not earlier.own), [0])
         formulas = description.formulas(
             loss=settings.loss,
@@ -148,7 +148,7 @@ class Run:
         if world.from_root(lambda: checkpoint is not None):
             restore(worker, run.saved_names, checkpoint, fingerprint)
         else:
-            initialise(worker, settings)
+            initialise(worker, settings, data)
         return run
 
     @property

@@ -1,23 +1,35 @@
 """Gives a worker its first weights and feedback matrices."""
 
+import math
 from functools import partial
 
 from dfa.config.settings import Settings
-from dfa.data.dataset import Fingerprint
+from dfa.data.dataset import Dataset, Fingerprint
 from dfa.devices.base import Array
 from dfa.engine.worker import Source, Worker
 from dfa.errors import DfaError
+from dfa.formulas.activations import reach
 from dfa.initial import Draws, aligned_feedback
 from dfa.network import Slice
 from dfa.runs.checkpoints import Checkpoint
 from dfa.runs.model_file import ModelFile, tensor_shapes
 
 
-def initialise(worker: Worker, settings: Settings) -> None:
+def initialise(worker: Worker, settings: Settings, data: Dataset) -> None:
+    """Only rank 0's data has arrays."""
     world, network = worker.world, worker.network
     feedback_seed = settings.seed if settings.feedback_seed is None else settings.feedback_seed
+    low, high = reach(settings.output_activation)
+    can_die = low > -math.inf and high == math.inf
+    first_output = world.from_root(data.mean_target) if can_die else None
     draws = Draws(
-        network, settings.seed, settings.weight_scale, feedback_seed, settings.feedback_scale, str(settings.initialiser)
+        network,
+        settings.seed,
+        settings.weight_scale,
+        feedback_seed,
+        settings.feedback_scale,
+        str(settings.initialiser),
+        first_output,
     )
     model = world.attempt(partial(ModelFile, settings.init), [0]) if settings.init else None
     supplied = world.from_root(partial(_supplied, model, worker, settings)) if settings.init else []
