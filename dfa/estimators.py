@@ -30,7 +30,7 @@ _OF_THE_FINAL_RUN = {"out", "callback", "verbose", "diagnostics", "trace", "chec
 def _with_length(inputs: Array, targets: Array, flags: dict[str, Any]) -> dict[str, Any]:
     """Unless the user has chosen a length, held-out rows do. Where rows are scarce, the model then trains on all."""
     rows = len(inputs)
-    if "patience" in flags or flags.get("keep") == "best":
+    if "patience" in flags or flags.get("keep", "last") != "last":
         return {"validation": 0.1} | flags
     if _CHOOSES_LENGTH & flags.keys() or "keep" in flags or rows < _FEWEST_ROWS:
         return {"validation": 0} | flags

@@ -104,6 +104,7 @@ def test_gzip_and_parquet():
         (table([*ROWS, ["tall", "red", "1", "café"]]), "'tall' in data row 61"),
         (table([[f"{i + 1},250", *row[1:]] for i, row in enumerate(ROWS)]), "decimals or thousands"),
         (table([[f"${row[0]}", *row[1:]] for row in ROWS]), "not a plain number"),
+        (table([[f"{row[0]} mm", *row[1:]] for row in ROWS]), "numbers with a unit, such as '0.* mm'"),
         (table([*ROWS[:5], ROWS[5][:2], *ROWS[6:]]), "row 7 has 2"),
         (table([*ROWS, ["inf", "red", "1", "café"]]), "infinite"),
         (table().encode("cp1252"), "not UTF-8"),

@@ -7,7 +7,7 @@
   threads     times one process on 1, 2, 4… cores, beside JAX and PyTorch
   accuracy    trains the presets that match published results
   bf16        compares --precision bf16 with float32
-  stability   trains random architectures, and measures what a delay costs
+  stability   trains random architectures and tasks, and measures what a delay costs
   gestures    compares the stroke features
   interfaces  times table loading, the estimators and users' formulas
 

@@ -150,7 +150,10 @@ def _long_runs(mnist: str) -> Iterator[Line]:
 
 
 def _tables(folder: Path) -> Iterator[Line]:
-    """scikit-learn's MLP gets our encoding and split, and runs until it converges."""
+    """scikit-learn's MLP gets our encoding and split, and runs until it converges.
+
+    Neither side chooses an epoch on the rows that score it.
+    """
     for name, flags in TABLES.items():
         scores = []
         for seed in range(5):
@@ -165,7 +168,7 @@ def _tables(folder: Path) -> Iterator[Line]:
             peer = (MLPClassifier if data.encoding.targets.labels else MLPRegressor)(
                 max_iter=500, random_state=seed
             ).fit(x[~held], y[~held])
-            summary = fit(folder / name, seed=seed, **flags).summary
+            summary = fit(folder / name, seed=seed, keep="last", **flags).summary
             scores.append([summary.get("val_r2") or summary["val_accuracy"], peer.score(x[held], y[held])])
         measure = "accuracy" if data.encoding.targets.labels else "R²"
         yield (

@@ -121,7 +121,9 @@ class Settings:
         None, parse.integer(1), "N", "stop after N epochs with no better validation, and keep the best"
     )
     keep: str | None = _choice(
-        None, ("best", "last"), "which epoch's model is saved (default: last with --epochs, else best on validation)"
+        None,
+        ("auto", "best", "last"),
+        "the epoch to save; auto is the last, or the best if the last has overfitted (default: last with --epochs)",
     )
     seed: int = _setting(0, parse.integer(0, 2**63 - 1), "N", "seed of the weights, the split and the shuffles")
 
@@ -173,8 +175,8 @@ class Settings:
             )
         if self.feedback == "supplied" and not self.init:
             raise DfaError("--feedback supplied needs --init, with a file that holds the matrices")
-        if (self.redraw_validation or self.patience or self.keep == "best") and not self.validation:
-            raise DfaError("--redraw-validation, --patience and --keep best need --validation above 0")
+        if (self.redraw_validation or self.patience or self.keep in ("auto", "best")) and not self.validation:
+            raise DfaError("--redraw-validation, --patience and --keep auto or best need --validation above 0")
         if self.gpus and self.device in ("opencl:cpu", "numpy"):
             raise DfaError(f"--gpus cannot go with --device {self.device}")
 

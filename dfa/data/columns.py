@@ -20,6 +20,7 @@ MOST_CATEGORIES = 256
 FEW = 20
 """Whole numbers with no more different values than this are taken for classes."""
 _LOCAL_DATE = re.compile(r"\d{1,4}([./-])\d{1,2}\1\d{2,4}\b")
+_WITH_UNIT = re.compile(r"[+-]?\d[\d.,]*\s?([^\d\s.,]{1,8})")
 _ROW_NUMBER = re.compile(r"(?i:(.*[^a-z])?id|index|column0+|row.?(num.*|no|index|id)?|#)|.*[a-z](Id|ID)")
 
 
@@ -102,6 +103,11 @@ def fit_columns(table: Table, targets: Sequence[str], rows: Array) -> tuple[list
             counts = Counter(cell for cell in table.columns[name][rows] if cell)
             if counts and all(map(_LOCAL_DATE.match, counts)):
                 notes.append(f"left out {name!r}: its dates can be used only as YYYY-MM-DD")
+            elif len(counts) > FEW and _have_one_unit(counts):
+                raise DfaError(
+                    f"{table.origin}: column {name!r} has numbers with a unit, such as {next(iter(counts))!r}. "
+                    "Write plain numbers, and put the unit in the column's name"
+                )
             elif len(counts) > max(FEW, counts.total() // 2):
                 notes.append(f"left out {name!r}, whose text is nearly all different")
             elif counts:
@@ -115,6 +121,12 @@ def fit_columns(table: Table, targets: Sequence[str], rows: Array) -> tuple[list
     if not columns:
         raise DfaError(f"{table.origin} has no column to learn from, besides {listed(targets)}")
     return columns, notes
+
+
+def _have_one_unit(counts: Counter[str]) -> bool:
+    """A few such values, as in "36 months", serve as categories. Many would be left out."""
+    found = [_WITH_UNIT.fullmatch(cell) for cell in counts]
+    return len(counts) > counts.total() // 2 and all(found) and len({match[1] for match in found if match}) == 1
 
 
 def _numbers_the_rows(table: Table, name: str, numbers: Array) -> bool:

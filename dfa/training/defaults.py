@@ -84,7 +84,9 @@ def _feedback(rule: str) -> str | None:
 def _kept(settings: Settings) -> str:
     """A length that nobody chose may be long enough to overfit. A redrawn validation set cannot show that."""
     unchosen = settings.epochs is None and settings.validation > 0 and not settings.redraw_validation
-    return "best" if unchosen or settings.patience else "last"
+    if settings.patience:
+        return "best"
+    return "auto" if unchosen else "last"
 
 
 def _initialiser(settings: Settings, network: Network) -> str:

@@ -20,6 +20,7 @@ from dfa.training import scoring
 from dfa.training.console import Console
 from dfa.training.diagnostics import diagnose
 from dfa.training.run import Run
+from dfa.training.selection import has_overfitted, merit
 from dfa.training.stopping import Stopping
 from dfa.training.trace import traced_leg
 
@@ -63,9 +64,11 @@ class Loop:
     @property
     def kept_epoch(self) -> int | None:
         """The epoch whose model the run keeps. None is the last step's, within an epoch."""
-        progress = self.progress
-        if self._run.settings.keep == "best" and progress.best_epoch:
-            return progress.best_epoch
+        progress, keep = self.progress, self._run.settings.keep
+        if progress.best_epoch and keep != "last":
+            last, best = progress.rows[-1], progress.rows[progress.best_epoch - 1]
+            if keep == "best" or has_overfitted(last, best, self._run.data.validation_rows):
+                return progress.best_epoch
         return None if progress.epoch_steps else len(progress.rows)
 
     def kept_validation(self) -> Row:
@@ -170,10 +173,6 @@ class Loop:
         if self._world.rank == 0:
             self._folder.add_rows(METRICS, [row])
             self._folder.add_rows(DIAGNOSTICS, layers)
-        if len(held_out) and (not progress.best_epoch or _merit(row) > _merit(progress.rows[progress.best_epoch - 1])):
+        if len(held_out) and (not progress.best_epoch or merit(row) > merit(progress.rows[progress.best_epoch - 1])):
             progress.best_epoch = epoch
             save_model(run.worker, run.description, self._folder.path / BEST)
-
-
-def _merit(row: Row) -> tuple[float, float]:
-    return 0 if math.isnan(row["val_accuracy"]) else row["val_accuracy"], -row["val_loss"]
