@@ -98,10 +98,10 @@ def fit(
                 given |= {"out": scratch, "checkpoint_seconds": 1e12}
             outcome = train(world, world.from_root(lambda: starting_settings(given)), console, hooks)
         model = _shared_model(world, outcome)
-    for problem in outcome.summary["warnings"] if world.rank == 0 and not verbose else []:
-        warnings.warn(problem, LearningWarning, stacklevel=2)
     if outcome.signal:  # the run is saved, so the signal can now do what it would have done
         signal.raise_signal(outcome.signal)
+    for problem in outcome.summary["warnings"]:  # on every rank, in case warnings are errors
+        warnings.warn(problem, LearningWarning, stacklevel=2)
     model.settings = Settings(**chosen({name: settings.get(name) for name in ("device", "gpus", "kernels", "threads")}))
     return model
 

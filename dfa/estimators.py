@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from dfa.api import fit
 from dfa.devices.base import Array
 from dfa.errors import DfaError, LearningWarning
+from dfa.parallel.world import join_world
 from dfa.training.defaults import default_epochs
 
 _KEPT_TYPES = [np.float64, np.float32, np.uint8]
@@ -29,7 +30,7 @@ _OF_THE_FINAL_RUN = {"out", "callback", "verbose", "diagnostics", "trace", "chec
 
 def _with_length(inputs: Array, targets: Array, flags: dict[str, Any]) -> dict[str, Any]:
     """Unless the user has chosen a length, held-out rows do. Where rows are scarce, the model then trains on all."""
-    rows = len(inputs)
+    rows = join_world().from_root(lambda: len(inputs))
     if "patience" in flags or flags.get("keep", "last") != "last":
         return {"validation": 0.1} | flags
     if _CHOOSES_LENGTH & flags.keys() or "keep" in flags or rows < _FEWEST_ROWS:
@@ -37,7 +38,7 @@ def _with_length(inputs: Array, targets: Array, flags: dict[str, Any]) -> dict[s
     if rows >= _MANY_ROWS:
         return flags | {"validation": min(0.1, _MOST_HELD_OUT / rows)}
     trial = {name: value for name, value in flags.items() if name not in _OF_THE_FINAL_RUN}
-    longest = default_epochs(rows, flags["optimizer"])
+    longest = default_epochs(rows, flags.get("optimizer"))
     with warnings.catch_warnings(action="ignore", category=LearningWarning):
         model = fit(inputs, targets, **trial, epochs=longest, patience=max(10, longest // 5))
     if not model.summary["best_epoch"]:  # each class has one sample

@@ -16,7 +16,6 @@ from dfa.config.settings import Settings
 from dfa.data.dataset import Arrays
 from dfa.data.in_memory import read_object
 from dfa.data.samples import Array, Samples
-from dfa.data.sources import read_source
 from dfa.errors import DfaError
 from dfa.inference import Predictor
 from dfa.network import Slice
@@ -117,7 +116,7 @@ class Model:
         encoding = self.description.encoding
         if not isinstance(data, str | Path):
             return encoding.samples(read_object("the data", data, targets))
-        train, test = read_source(str(data), encoding.image_shape)
+        train, test = encoding.read(str(data))
         read = train if test is None else test
         assert read is not None
         return encoding.samples(read if targets is None else replace(read, targets=np.asarray(targets)))

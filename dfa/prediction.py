@@ -12,7 +12,7 @@ import numpy as np
 from dfa.config.sources import resolve
 from dfa.data.dataset import Arrays
 from dfa.data.samples import Array, Samples
-from dfa.data.sources import is_text_table, read_source
+from dfa.data.sources import is_text_table
 from dfa.data.table import Table
 from dfa.errors import DfaError
 from dfa.inference import Predictor
@@ -58,7 +58,7 @@ def _samples(request: Namespace, description: Description, console: Console) -> 
         raise DfaError("--header would have no effect on data that is not a table in a text file")
     if request.confusion and len(description.encoding.targets.labels or ()) > _MOST_CONFUSED:
         raise DfaError(f"a confusion matrix can have at most {_MOST_CONFUSED:,} classes")
-    splits = read_source(request.data, description.encoding.image_shape, request.header)
+    splits = description.encoding.read(request.data, request.header)
     read = getattr(splits, request.split or ("train" if splits.test is None else "test"))
     if read is None:
         raise DfaError(f"{request.data} has no {request.split} split")

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from itertools import product
 from pathlib import Path
 
 import duckdb
@@ -92,6 +93,7 @@ def as_text(text):
 SAVED = {
     "an index that repeats": lambda: as_text(REPEATING.to_csv()),
     "an index of dates": lambda: as_text(FRAME.set_axis(pd.date_range("2020", periods=60)).to_csv()),
+    "decimal commas": lambda: as_text(FRAME.to_csv(sep=";", decimal=",")),
     "saved twice": lambda: as_text(pd.read_csv(as_text(REPEATING.to_csv())).to_csv()),
     "printed": lambda: as_text(REPEATING.to_string()),
     "printed without its index": lambda: as_text("Some measurements\n\n" + FRAME.to_string(index=False)),
@@ -110,6 +112,20 @@ def test_a_saved_frame_has_only_its_own_columns(name):
     np.testing.assert_allclose(data.train.inputs, FRAME[["a", "b"]], rtol=1e-6)
 
 
+def test_columns_never_shift_when_matched_by_position():
+    plain, indexed = (dfa.fit(as_text(FRAME.to_csv(index=index)), **QUICK) for index in (False, True))
+    headless = dfa.fit(as_text(FRAME.to_csv(header=False)), **QUICK)
+    for model, frame, index, header in product(
+        (plain, indexed, headless), (FRAME, FRAME[["a", "b"]]), *[(True, False)] * 2
+    ):
+        path = as_text(frame.to_csv(index=index, header=header, sep=";", decimal="," if header else "."))
+        if model is plain and index and not header and "label" not in frame:
+            with pytest.raises(DfaError, match="could be 'a' or a saved index"):
+                model.features(path)
+        else:
+            np.testing.assert_allclose(model.features(path), FRAME[["a", "b"]], rtol=1e-6)
+
+
 def test_a_column_is_not_an_id_for_ending_like_one():
     paid = FRAME.assign(paid=np.random.default_rng(0).permutation(5000)[:60], userid=np.arange(60))
     assert [column.name for column in dfa.fit(paid, **QUICK).description.encoding.table.inputs] == ["a", "b", "paid"]
@@ -121,9 +137,10 @@ def test_a_column_is_not_an_id_for_ending_like_one():
         ("a b label\n" + "1.5 2.5 1\n" * 5 + "1.5 0\n1 2 0\n", "row 7 has 2"),
         ("petal length petal width label\n" + "1.5 2.5 1\n1.0 2.0 0\n" * 4, "row 1 has 5"),
         ("a;b;label\n" + "1,5;2,5;1\n" * 5 + "1,5;0\n1;2;0\n", "row 7 has 2"),
+        ("a;b;label\n" + "1.214;2,5;1\n931;0,5;0\n" * 4, "'1.214'.*decimals or thousands"),
     ],
 )
-def test_a_ragged_row_is_named(text, cause):
+def test_a_ragged_or_ambiguous_table_is_refused(text, cause):
     with pytest.raises(DfaError, match=cause):
         read_source(as_text(text))
 
@@ -159,6 +176,7 @@ def test_labels_stay_what_they_are(form, labels):
 def test_na_is_missing_among_words_and_asked_about_among_codes():
     assert dfa.fit(labelled(["Europe", "NA", "Asia"]), **QUICK).labels == ["Asia", "Europe"]
     assert dfa.fit(labelled(["Europe", "NA", "Asia"]), na_label=True, **QUICK).labels == ["Asia", "Europe", "NA"]
+    assert dfa.fit(labelled(["+", "?", "-"]), **QUICK).labels == ["+", "-"]
     assert dfa.fit(labelled(["EU", "NA", "AS", None]), **QUICK).labels == ["AS", "EU", "NA"]
     with pytest.raises(DfaError, match="NA in column 'label' could be a class.*--na-label"):
         dfa.fit(labelled(["EMEA", "NA", "APAC"]), **QUICK)

@@ -56,10 +56,9 @@ KINDS = {
 def test_deep_images_are_read_whole(kind):
     images, suffix, save = KINDS[kind]
     found = read_source(folder_of(images, suffix, save)).train.inputs
-    unit = 1 if images.dtype.kind == "f" else 256
     assert found.shape == (12, 6, 5, 3 if "colour" in kind else 1)
-    np.testing.assert_allclose(found.reshape(images.shape) * unit, images, rtol=1e-6)
-    assert read_source("images", (3, 3)).train.inputs.std() * unit > 0.2 * images.std()
+    np.testing.assert_allclose(found.reshape(images.shape), images, rtol=1e-6)
+    assert read_source("images", (3, 3)).train.inputs.std() > 0.2 * images.std()
 
 
 def test_a_model_of_bytes_takes_16_bits_but_not_floats():
@@ -79,3 +78,11 @@ def test_floats_among_bytes_and_missing_values_are_refused():
     tifffile.imwrite("images/b/99.tif", GREY[0] * np.nan)
     with pytest.raises(DfaError, match="99.tif.*NaN"):
         read_source("images")
+
+
+def test_16_bits_mean_the_same_in_a_file_as_in_an_array():
+    images = (GREY * 255).astype(np.uint8).astype(np.uint16) * 257
+    for model in dfa.fit(folder_of(images), **QUICK), dfa.fit(images, np.arange(12) // 6, **QUICK):
+        np.testing.assert_array_equal(model.outputs("images"), model.outputs(images))
+    with_pillow(Path("images/a/00.tif"), (images[0] // 257).astype(np.uint8))
+    np.testing.assert_array_equal(read_source("images").train.inputs[..., 0], images)

@@ -115,7 +115,7 @@ import sys, numpy as np
 from dfa.devices.opencl import kernel_cache, runtime
 cl, builds, build = runtime.cl, [], runtime.build
 runtime.build = lambda context, source, *rest: builds.append(type(source).__name__) or build(context, source, *rest)
-device = next(device for device in runtime.find_devices() if runtime.is_pocl(device))
+device = next(device for device in runtime.find_devices() if runtime.is_pocl(device) and not runtime.is_inline(device))
 if sys.argv[1] == "another runtime":
     runtime.is_pocl = lambda device: False
 context, result = runtime.context_of(device), np.zeros(1, np.int32)
@@ -128,6 +128,14 @@ def launch(program):
 kernel_cache.launch_first(context, "kernel void run(global int *out) { *out = 42; }", launch)
 print(result[0], *builds)
 """
+
+
+def test_a_program_that_starts_pocl_itself_leaves_no_empty_seal_for_good():
+    own_start = "import pyopencl\n[each.get_devices() for each in pyopencl.get_platforms()]\n"
+    for program in own_start + CACHED, CACHED:
+        assert python("-c", program, "PoCL", env={"DFA_CACHE": "cache", "XDG_CACHE_HOME": str(Path.cwd())}).stdout
+    (seal,) = (path for path in Path("cache").glob("programs-*/*") if path.name != "lock")
+    assert json.loads(seal.read_text())[1]
 
 
 def halve(path):

@@ -107,3 +107,21 @@ def test_scripts_run_keeps_the_systems_drivers(tmp_path):
         [ROOT / "scripts/run", "sh", "-c", 'cat "$OCL_ICD_VENDORS"/*'], env=env, text=True
     )
     assert listing.splitlines() == ["PoCL in vendors", "a card"]
+
+
+ON_TWO_RANKS = """
+import warnings, numpy as np, dfa
+from dfa.parallel.world import join_world
+x = np.random.default_rng(0).normal(size=(10 if join_world().rank else 200, 4))
+dfa.DFAClassifier([8], optimizer=None).fit(x, x[:, 0] > 0)
+warnings.simplefilter("error", dfa.LearningWarning)
+for attempt in range(2):
+    try:
+        dfa.fit(x, np.arange(len(x)) % 2, lr=0, epochs=1)
+    except dfa.LearningWarning:
+        print("warned", flush=True)
+"""
+
+
+def test_ranks_stay_together_through_an_estimators_trial_and_a_warning():
+    assert python("-c", ON_TWO_RANKS, ranks=2, timeout=60).stdout.count("warned") == 4

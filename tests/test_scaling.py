@@ -113,6 +113,31 @@ def test_rounding_is_not_taken_for_detail(dtype):
     assert scaled(inputs)[:2].tolist() == [[0, -1], [0, 1]]
 
 
+@pytest.mark.parametrize("values", [[0, 0.1 + 0.2 - 0.3, -(2.0**-52)], [1, 0.99999994, 1.0000001], [0.3, 0.1 + 0.2]])
+def test_what_rounding_leaves_is_constant(values):
+    assert not scaled(np.array(values * 10)[:, None]).any()
+
+
+def test_a_constant_target_is_predicted_exactly():
+    targets = np.c_[1e-6 * QUANTITY, np.full(ROWS, 5.0)]
+    model = dfa.fit(TABLE, targets, epochs=5)
+    assert (model.predict(TABLE)[:, 1] == 5).all()
+    assert model.score(TABLE, targets) > 0.98
+    assert model.score(TABLE, targets + np.c_[np.zeros(ROWS), RANDOM.normal(size=ROWS)]) < 0.5
+
+
+def test_zoned_times_durations_and_truth_values_are_numbers():
+    hours = np.arange(48)
+    table = pd.DataFrame(
+        {"when": pd.to_datetime(hours, unit="h", origin="2000-01-01", utc=True), "even": hours % 2 == 0}
+    )
+    table = table.assign(when=table.when.dt.tz_convert("+02:00"), long=pd.to_timedelta(hours, unit="h"))
+    model = dfa.fit(table, hours / 7, epochs=1)
+    np.testing.assert_allclose(model.features(table), np.c_[hours / 24, hours % 2 == 0, hours / 24], rtol=1e-6)
+    table.assign(long=hours / 24).to_csv("saved.csv", index=False)
+    np.testing.assert_array_equal(model.features("saved.csv"), model.features(table))
+
+
 def test_timestamps_keep_their_detail_through_every_interface():
     seconds = 1_700_000_000 + RANDOM.integers(0, 100, 2000)
     late = seconds >= 1_700_000_050

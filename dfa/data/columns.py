@@ -87,7 +87,7 @@ def targets_of(table: Table, names: Sequence[str], task: str | None) -> tuple[Ar
         if len(names) > 1:
             raise DfaError("classifying takes one --target column")
         cells = table.columns[names[0]]
-        if table.spelling and cells.dtype.kind == "f" and (cells % 1).any():  # 1.1 and 1.10 may be two classes
+        if table.spelling and _has_fractions(cells):  # 1.1 and 1.10 may be two classes
             return table.spelt(names[0]).astype(str), task
         return table.text(names[0]).astype(str), task
     return np.column_stack([table.numbers(name) for name in names]), "regress"
@@ -146,15 +146,36 @@ def under_names(table: Table, layout: Layout) -> Table:
     if table.has_header and layout.has_header:
         return table
     used = {column.name for column in layout.inputs} | set(layout.targets)
-    labelled = layout.names, [name for name in layout.names if name in used]
-    unlabelled = [[name for name in names if name not in layout.targets] for names in labelled]
-    present = [name for name in table.columns if name not in table.index]
-    for expected in labelled[0], unlabelled[0], labelled[1], unlabelled[1]:
-        if len(expected) == len(present):
-            return table.renamed(dict(zip(present, expected, strict=True)))
+    whole = _by_position(table, list(table.columns), layout, used)
+    unindexed = _by_position(table, [name for name in table.columns if name not in table.index], layout, used)
+    if whole and unindexed and layout.has_header and any(whole[name] in used for name in table.index):
+        raise DfaError(
+            f"{table.origin} has no header, and its first column could be {whole[table.index[0]]!r} or a saved index. "
+            "Save it with a header"
+        )
+    if names := whole or unindexed:
+        return table.renamed(names)
     raise DfaError(
-        f"{table.origin} has {len(present)} columns to match by position, and the model's table had {len(layout.names)}"
+        f"{table.origin} has {len(table.columns)} columns to match by position, "
+        f"and the model's table had {len(layout.names)}"
     )
+
+
+def _by_position(table: Table, present: list[str], layout: Layout, used: set[str]) -> dict[str, str] | None:
+    """The model's name for each of these columns."""
+    for labelled in layout.names, [name for name in layout.names if name in used]:
+        for expected in labelled, [name for name in labelled if name not in layout.targets]:
+            if len(expected) == len(present):
+                names = dict(zip(present, expected, strict=True))
+                # Ids and text are what gets left out, so fractions in their place mean that they are absent.
+                left_out = (table.numbers_if_any(name) for name in present if names[name] not in used)
+                if len(present) != len(used) or not any(map(_has_fractions, left_out)):
+                    return names
+    return None
+
+
+def _has_fractions(cells: Array | None) -> bool:
+    return cells is not None and cells.dtype.kind == "f" and bool((cells % 1 > 0).any())
 
 
 def column_inputs(table: Table, columns: Sequence[Column]) -> Array:

@@ -22,6 +22,7 @@ from dfa.errors import DfaError
 _HEAD_CHARACTERS = 1 << 21
 _SNIFFED_CELLS = 400_000
 _CUT_LINES = 50
+_WITH_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
 
 
 @contextmanager
@@ -79,6 +80,7 @@ def _sniffed(
     delimiter = str(dialect["Delimiter"])
 
     first, *below = (row for row in csv.reader(head[skipped : skipped + 200], delimiter=delimiter) if row)
+    _check_thousands(path, below)
     if header is None:
         header = _is_header(first, below, dialect["HasHeader"])
     notes, index = [], []
@@ -126,6 +128,18 @@ def _sniff(
     return dict(zip([column[0] for column in found.description], found.fetchall()[0], strict=True))
 
 
+def _check_thousands(path: Path, rows: list[list[str]]) -> None:
+    """Beside decimal commas, 1.214 is likely to be over a thousand."""
+    if any("," in cell and is_number(cell) for row in rows for cell in row):
+        for number, column in enumerate(zip(*rows, strict=False), 1):
+            dotted = [cell.strip() for cell in column if "." in cell]
+            if dotted and all(map(_WITH_THOUSANDS.fullmatch, dotted)):
+                raise DfaError(
+                    f"{path}: column {number} has {dotted[0]!r}, and others have decimal commas, so its point could "
+                    "mark decimals or thousands. Save the numbers with no thousands separators"
+                )
+
+
 def _is_header(first: list[str], below: list[list[str]], sniffed: bool) -> bool:
     """DuckDB goes by types alone. That misleads it on decimal commas, on a slip in the first row, and on pure text."""
     cells = [cell.strip() for cell in first if cell.strip()]
@@ -137,8 +151,8 @@ def _is_header(first: list[str], below: list[list[str]], sniffed: bool) -> bool:
         for row in below[:5]
         for cell, under in zip(first, row, strict=False)
     )
-    if numbers and not heads_numbers:
-        return False
+    if bool(numbers) != heads_numbers:
+        return heads_numbers
     recurring = sum(
         any(row[index : index + 1] == [cell] and row != first for row in below)
         for index, cell in enumerate(first)

@@ -15,8 +15,9 @@ import numpy as np
 
 from dfa import machine
 from dfa.data.columns import Column, Layout, column_inputs, targets_of, under_names
-from dfa.data.samples import BYTES, CLIPPED, FLOATS, LONG_INTEGERS, Array, Samples
+from dfa.data.samples import BYTE_TO_16_BITS, BYTES, CLIPPED, FLOATS, LONG_INTEGERS, Array, Samples, Splits
 from dfa.data.scaling import require_finite
+from dfa.data.sources import read_source
 from dfa.data.strokes import Sampler, stroke_samples
 from dfa.data.table import MISSING, Table
 from dfa.data.targets import Targets
@@ -39,7 +40,7 @@ class Encoding:
     table: Layout | None = None
     sampler: Sampler | None = None
     pixels: str | None = None
-    """The kind of the image files that it was fitted to."""
+    """The kind of the image files that it was fitted to. An array of bytes counts as 8-bit ones."""
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> Encoding:
@@ -104,6 +105,10 @@ class Encoding:
     def image_shape(self) -> list[int] | None:
         return [*self.shape, 1][:3] if len(self.shape) in (2, 3) else None
 
+    def read(self, source: str, header: bool | None = None) -> Splits:
+        """With any images in the model's size, and as bytes if it knows no others."""
+        return read_source(source, self.image_shape, header, as_bytes=self.pixels in (BYTES, CLIPPED))
+
     def samples(self, read: Samples | Table) -> Samples:
         """Targets are kept if every sample has them."""
         if isinstance(read, Samples):
@@ -142,8 +147,8 @@ class Encoding:
                 f"{samples.origin} has {samples.pixels} images, and the model was trained on {self.pixels} ones, "
                 "whose units differ"
             )
-        if self.pixels == CLIPPED or (samples.pixels == LONG_INTEGERS and self.pixels in (BYTES, None)):
-            return replace(samples, inputs=np.clip(samples.inputs, 0, 255).astype(np.uint8))
+        if (self.pixels, samples.pixels) == (LONG_INTEGERS, BYTES):
+            return replace(samples, inputs=samples.inputs * np.float32(BYTE_TO_16_BITS))
         return samples
 
     def inputs(self, samples: Samples, dtype: str) -> Array:

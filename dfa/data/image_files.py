@@ -16,20 +16,19 @@ SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", "
 _FORMATS = ["PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM"]
 _BITS_TAG, _PNG_BITS_AT = 258, 24
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as Pillow makes colours grey
-_WHITE = 65535 / 256
 
 
 class Picture(NamedTuple):
     pixels: Array
-    """[height, width, channels]. Long integers are divided by 256, so that 16 bits span what 8 do."""
+    """[height, width, channels]."""
     kind: str
 
 
-def read_image(path: Path, shape: Sequence[int] | None) -> Picture:
-    """Upright, with anything transparent on white."""
+def read_image(path: Path, shape: Sequence[int] | None, as_bytes: bool) -> Picture:
+    """Upright, with anything transparent on white. `as_bytes` keeps only the high byte of a deep image."""
     try:
         with warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
-            return _read(path, shape)
+            return _read_bytes(path, shape) if as_bytes else _read(path, shape)
     except (
         OSError,
         ValueError,
@@ -63,6 +62,15 @@ def _read(path: Path, shape: Sequence[int] | None) -> Picture:
         return Picture(_bytes(ImageOps.exif_transpose(file), shape), BYTES)
 
 
+def _read_bytes(path: Path, shape: Sequence[int] | None) -> Picture:
+    try:
+        with Image.open(path, formats=_FORMATS) as file:
+            return Picture(_bytes(ImageOps.exif_transpose(file), shape), FLOATS if file.mode == "F" else BYTES)
+    except UnidentifiedImageError:
+        pixels, kind = _read(path, shape)
+        return Picture(pixels // 256, BYTES) if kind == LONG_INTEGERS else Picture(pixels, kind)
+
+
 def _png_bits(path: Path) -> int:
     with path.open("rb") as file:
         return file.read(_PNG_BITS_AT + 1)[-1]
@@ -84,7 +92,9 @@ def _tiff(path: Path) -> tuple[Array, bool]:
 def _bytes(image: Image.Image, shape: Sequence[int] | None) -> Array:
     if shape and shape[2] not in (1, 3):
         raise ValueError(f"it is an ordinary picture, and {shape[2]} channels are needed")
-    grey = shape[2] == 1 if shape else image.mode in ("1", "L", "LA")
+    grey = shape[2] == 1 if shape else image.mode in ("1", "L", "LA", "I", "I;16")
+    if image.mode.startswith("I"):  # converting would clip 16 bits to 8, not scale them
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("L" if grey else "RGB")
@@ -99,9 +109,9 @@ def _deep(values: Array, has_opacity: bool, shape: Sequence[int] | None) -> Pict
     if not np.isfinite(pixels).all():
         raise ValueError("it holds NaN or infinity")
     if values.dtype.kind != "f":
-        pixels, kind = (pixels, BYTES) if values.itemsize == 1 else (pixels / 256, LONG_INTEGERS)
+        kind = BYTES if values.itemsize == 1 else LONG_INTEGERS
     if has_opacity:
-        white = 1.0 if kind == FLOATS else _WHITE
+        white = 1.0 if kind == FLOATS else float(np.iinfo(values.dtype).max)
         opacity = pixels[..., -1:] / white
         pixels = pixels[..., :-1] * opacity + white * (1 - opacity)
     if shape:

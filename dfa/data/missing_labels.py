@@ -21,7 +21,7 @@ def words_that_are_labels(table: Table, name: str, na_label: bool | None) -> lis
 def _is_label(word: str, others: list[str], origin: str, name: str) -> bool:
     """NA is a label among EU and AS, and is missing among words such as Europe."""
     alike = [other for other in others if _form(other) == _form(word)]
-    if len(word) <= 2 and alike and len(alike) == len(others):
+    if word.isalpha() and len(word) == 2 and alike and len(alike) == len(others):
         return True
     codes = [other for other in others if other.isalpha() and other.isupper() and len(other) > 1]
     if word.isalpha() and word.isupper() and codes and len(codes) == len(others):
@@ -34,4 +34,4 @@ def _is_label(word: str, others: list[str], origin: str, name: str) -> bool:
 
 def _form(word: str) -> str:
     """Such as AA for two capitals."""
-    return re.sub(r"[^\w\s]", ".", re.sub("[a-z]", "a", re.sub("[A-Z]", "A", word)))
+    return re.sub("[a-z]", "a", re.sub("[A-Z]", "A", word))

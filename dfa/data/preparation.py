@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dfa.config.settings import Settings
-from dfa.data import format_1
+from dfa.data import before_0_5
 from dfa.data.columns import Layout, column_inputs, fit_columns, target_columns, targets_of
 from dfa.data.dataset import Arrays, Dataset
 from dfa.data.encoding import Encoding
 from dfa.data.missing_labels import words_that_are_labels
-from dfa.data.samples import Array, Samples, Splits, listed
+from dfa.data.samples import BYTES, Array, Samples, Splits, listed
 from dfa.data.scaling import fit_scaling
 from dfa.data.sources import read_source
 from dfa.data.strokes import Sampler, stroke_samples
@@ -34,16 +34,19 @@ class Precedent(NamedTuple):
     encoding: Encoding | None = None
     own: bool = False
     """Whether it is this run's, from before it stopped, rather than the --init model's."""
-    format_1: bool = False
+    before_0_5: bool = False
 
 
 AFRESH = Precedent()
 
 
 def load(settings: Settings, precedent: Precedent = AFRESH) -> Dataset:
-    side = settings.image_size
-    shape = precedent.encoding.image_shape if precedent.encoding else (side, side) if side else None
-    return prepare(read_source(settings.data, shape, settings.header), settings, precedent)
+    if precedent.encoding:
+        splits = precedent.encoding.read(settings.data, settings.header)
+    else:
+        shape = (settings.image_size, settings.image_size) if settings.image_size else None
+        splits = read_source(settings.data, shape, settings.header, as_bytes=precedent.before_0_5)
+    return prepare(splits, settings, precedent)
 
 
 def prepare(splits: Splits, settings: Settings, precedent: Precedent = AFRESH, labels: Array | None = None) -> Dataset:
@@ -52,6 +55,8 @@ def prepare(splits: Splits, settings: Settings, precedent: Precedent = AFRESH, l
     if read is None:
         raise DfaError(f"{settings.data} has test data but no training data")
     notes = read.notes if isinstance(read, Table) else []
+    if "image_size" in settings.flagged and not (isinstance(read, Samples) and read.pixels):
+        raise DfaError("--image-size would have no effect on data that is not a folder of images")
     dtype = stored_type(settings.precision)
     try:
         train, encoding, held_out = _prepared(read, settings, precedent, labels, notes)
@@ -62,7 +67,7 @@ def prepare(splits: Splits, settings: Settings, precedent: Precedent = AFRESH, l
         raise
     notes += [f"classes: {listed(encoding.targets.labels)}"] if encoding.targets.labels else []
     if settings.test_data:
-        other = read_source(settings.test_data, encoding.image_shape, settings.header)
+        other = encoding.read(settings.test_data, settings.header)
         test = other.train if other.test is None else other.test
     tested = None if test is None else _labelled(test, encoding, [])
     if settings.test_data and (tested is None or tested.targets is None):
@@ -77,12 +82,13 @@ def _prepared(
     if precedent.encoding:
         train, encoding, held_out = _inherit(read, precedent.encoding, precedent.own, settings, notes)
     else:
-        read = format_1.with_its_columns(read) if precedent.format_1 else read
+        if precedent.before_0_5 and isinstance(read, Table):
+            read = before_0_5.with_its_columns(read)
         train, encoding, held_out = _fit(read, settings, labels, notes)
-    if precedent.format_1:
-        train = format_1.as_it_was_read(train, encoding)
+    if precedent.before_0_5:
+        train = before_0_5.as_it_was_read(train, encoding)
         if not precedent.encoding:
-            encoding = format_1.as_it_was_fitted(encoding, train, np.flatnonzero(~held_out), settings.scale)
+            encoding = before_0_5.as_it_was_fitted(encoding, train, np.flatnonzero(~held_out), settings.scale)
     return train, encoding, held_out
 
 
@@ -120,8 +126,9 @@ def _fit(read: Samples | Table, settings: Settings, labels: Array | None, notes:
         return _fit_table(read, settings, notes)
     task = settings.task or (task_for(train) if labels is None else "classify")
     targets, held_out = _split(train, task, settings, labels)
+    pixels = train.pixels or (BYTES if train.inputs.dtype == np.uint8 else None)
     scaling = fit_scaling(train, np.flatnonzero(~held_out), settings.scale)
-    return train, Encoding(list(train.inputs.shape[1:]), *scaling, targets, None, sampler, train.pixels), held_out
+    return train, Encoding(list(train.inputs.shape[1:]), *scaling, targets, None, sampler, pixels), held_out
 
 
 def _fit_table(read: Table, settings: Settings, notes: list[str]) -> Prepared:

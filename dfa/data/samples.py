@@ -15,8 +15,9 @@ if TYPE_CHECKING:
 Array = NDArray[Any]
 BYTES, LONG_INTEGERS, FLOATS = "8-bit", "16- or 32-bit", "float"
 """The kinds of image file."""
+BYTE_TO_16_BITS = 65535 // 255
 CLIPPED = "any"
-"""For a model of format 1, which takes any kind, and clips its values to bytes."""
+"""For a model from before 0.5, which takes any kind, and clips its values to bytes."""
 
 
 @dataclass(frozen=True)

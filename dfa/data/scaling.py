@@ -13,6 +13,9 @@ _BLOCK = 1 << 17  # numbers that stay in a core's cache while several statistics
 _GLANCED_AT = 1 << 18  # numbers that are enough to find a value that most of a column has
 _ROUNDING = 4
 """Values within this many units in the last place are one value, reached by different sums."""
+_SINGLE_STEP = float(np.finfo(np.float32).eps)
+_RESIDUE = 1e-13
+"""The most that rounding leaves of a - a, for numbers of everyday size."""
 _FAINTEST = 16
 """In an image, no row, column or channel has a range this many times smaller than the whole has."""
 
@@ -93,13 +96,31 @@ def _medians(inputs: Array, rows: Array) -> Array:
 
 
 def _is_constant(low: Array, high: Array) -> Array:
-    """Whole numbers are exact. Values that single precision holds exactly were probably worked out in it."""
-    size = np.maximum(np.abs(low), np.abs(high))
+    size, span = np.maximum(np.abs(low), np.abs(high)), high - low
+    constant = span == 0
+    for column in np.flatnonzero((span > 0) & ((span <= _ROUNDING * _SINGLE_STEP * size) | (size < _RESIDUE))):
+        constant[column] = _differ_by_rounding(low[column], high[column])
+    return np.asarray(constant)
+
+
+def _differ_by_rounding(low: float, high: float) -> bool:
+    """For a column whose ends are close, or tiny."""
+    size = max(abs(low), abs(high))
+    if size < 2**53 and low.is_integer() and high.is_integer():
+        return False
+    if high - low <= _ROUNDING**2 * np.finfo(float).eps * size:
+        return True
+    if high - low > _ROUNDING * _SINGLE_STEP * size:
+        # What is left when equal sums cancel has a few binary digits. A measurement in tiny units has many.
+        return all((math.frexp(end)[0] * 16).is_integer() for end in (low, high))
+    return all(_was_single(end) for end in (low, high))
+
+
+def _was_single(value: float) -> bool:
+    """Whether it is a float32, or how one is written in a file. A large number may only happen to look so."""
     with np.errstate(over="ignore"):
-        single = (low.astype(np.float32) == low) & (high.astype(np.float32) == high)
-    whole = (low == low.round()) & (high == high.round()) & (size < 2**53)
-    last_place = size * np.where(single, np.finfo(np.float32).eps, _ROUNDING * np.finfo(float).eps)
-    return np.asarray(high - low <= np.where(whole, 0, _ROUNDING * last_place))
+        single = np.float32(value)
+    return float(single) == value or (abs(value) < 1000 and float(str(single)) == value)
 
 
 def _byte_statistics(inputs: Array, rows: Array) -> tuple[float, float, Array]:

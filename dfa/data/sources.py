@@ -16,7 +16,10 @@ ARRAYS = "(arrays)"
 _TEXT_TABLES = (".csv", ".tsv", ".txt", ".data", ".dat", ".tab")
 
 
-def read_source(source: str, image_shape: Sequence[int] | None = None, header: bool | None = None) -> Splits:
+def read_source(
+    source: str, image_shape: Sequence[int] | None = None, header: bool | None = None, as_bytes: bool = False
+) -> Splits:
+    """`as_bytes` keeps only the high byte of a deep image."""
     if source == ARRAYS:
         raise DfaError("this run was given its data as arrays: pass them again, as in dfa.fit(x, y, resume=DIR)")
     if source == "mnist14":
@@ -28,7 +31,9 @@ def read_source(source: str, image_shape: Sequence[int] | None = None, header: b
         path = fetched(source)
     if not path.exists():
         raise DfaError(f"{source}: no such file or folder, and not one of {', '.join(NAMES)}")
-    return _read_folder(path, image_shape) if path.is_dir() else _read_file(path, image_shape, header)
+    return (
+        _read_folder(path, image_shape, as_bytes) if path.is_dir() else _read_file(path, image_shape, header, as_bytes)
+    )
 
 
 def is_text_table(source: str) -> bool:
@@ -43,7 +48,7 @@ def read_arrays(source: str) -> tuple[Samples, Samples | None]:
     return train, test
 
 
-def _read_folder(folder: Path, image_shape: Sequence[int] | None) -> Splits:
+def _read_folder(folder: Path, image_shape: Sequence[int] | None, as_bytes: bool) -> Splits:
     if idx_files(folder):
         return read_idx_folder(folder)
     if batches := cifar_folder(folder):
@@ -53,10 +58,10 @@ def _read_folder(folder: Path, image_shape: Sequence[int] | None) -> Splits:
         return Splits(splits.get("train"), splits.get("test"))
     from dfa.data.images import read_image_folder
 
-    return read_image_folder(folder, image_shape)
+    return read_image_folder(folder, image_shape, as_bytes)
 
 
-def _read_file(path: Path, image_shape: Sequence[int] | None, header: bool | None) -> Splits:
+def _read_file(path: Path, image_shape: Sequence[int] | None, header: bool | None, as_bytes: bool) -> Splits:
     name = path.name.lower()
     if name.endswith(".npz"):
         return read_npz(path)
@@ -69,7 +74,7 @@ def _read_file(path: Path, image_shape: Sequence[int] | None, header: bool | Non
     from dfa.data.image_files import SUFFIXES, read_image
 
     if image_shape and path.suffix.lower() in SUFFIXES:
-        pixels, kind = read_image(path, (*image_shape, 1)[:3])
+        pixels, kind = read_image(path, (*image_shape, 1)[:3], as_bytes)
         return Splits(Samples(str(path), pixels[None], None, [path.name], kind), None)
     if name.endswith((".pkl", ".pickle", ".pt", ".pth")) or name.startswith("data_batch"):
         advice = (

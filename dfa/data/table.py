@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from decimal import Decimal
 
 import numpy as np
@@ -19,7 +20,9 @@ MISSING = ("", "NA", "N/A", "n/a", "na", "NaN", "nan", "NULL", "null", "?", "#N/
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 _DECORATED = re.compile(r"[-+−(]?\s*[$€£¥₹]?\s*[-+−]?[.,]?\d[\d.,'’\s]*(?:[eE][+-]?\d+)?\s*[$€£¥₹%]?[-)]?")
-_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?)?", re.ASCII)
+_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?( ?Z| ?[+-]\d\d(?::?\d\d)?)?)?", re.ASCII)
+_DURATION = re.compile(r"(-?\d+) (|milli|micro|nano)seconds")  # as NumPy writes one
+_IN_A_SECOND = {"": 1, "milli": 1e3, "micro": 1e6, "nano": 1e9}
 _INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _EXACT_IN_SINGLE, _EXACT_IN_DOUBLE = 2**24, 2**53  # whole numbers below these
@@ -132,11 +135,10 @@ class Table:
             return cells
         values, where = distinct(cells)
         present = [value for value in values if value]
-        if present and all(map(_DATE.fullmatch, present)):
-            with suppress(ValueError):  # in days
-                return np.asarray(
-                    (np.array(values, "datetime64[ms]") - np.datetime64("2000")) / np.timedelta64(1, "D")
-                )[where]
+        if (days := _times(values, present)) is not None:
+            return days[where]
+        if insist and present and all(value.casefold() in ("true", "false") for value in present):
+            return np.array([value.casefold() == "true" if value else np.nan for value in values], float)[where]
         counts = dict(zip(values, np.bincount(where).tolist(), strict=True))
         number_like = [value for value in present if _DECORATED.fullmatch(value)]
         mostly = sum(counts[value] for value in number_like) > 0.8 * sum(counts[value] for value in present)
@@ -166,6 +168,26 @@ class Table:
 
     def _place(self, name: str, cells: Array, value: str) -> str:
         return f"{self.origin}: column {name!r} has {value!r} in data row {np.argmax(cells == value) + 1}"
+
+
+def _times(values: list[str], present: list[str]) -> Array | None:
+    """Dates or durations, in days."""
+    if present and all(map(_DATE.fullmatch, present)):
+        with suppress(ValueError):
+            moments = np.array([_in_utc(value) for value in values], "datetime64[ms]")
+            return np.asarray((moments - np.datetime64("2000")) / np.timedelta64(1, "D"))
+    elif present and all(map(_DURATION.fullmatch, present)):
+        found = map(_DURATION.fullmatch, values)
+        return np.array([int(match[1]) / _IN_A_SECOND[match[2]] / 86400 if match else np.nan for match in found])
+    return None
+
+
+def _in_utc(date: str) -> str:
+    match = _DATE.fullmatch(date)
+    if not (match and match[1]):
+        return date
+    zoned = datetime.fromisoformat(date[: match.start(1)] + match[1].strip())
+    return zoned.astimezone(UTC).replace(tzinfo=None).isoformat()
 
 
 def fits_single(column: Array) -> bool:

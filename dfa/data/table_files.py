@@ -30,7 +30,18 @@ def read_table(path: Path, header: bool | None = None) -> Table:
     ).with_index(file.index)
     if not (filled := table.filled_rows()).any():
         raise DfaError(f"{path} has no rows of data")
-    return table.rows(np.arange(len(table)) <= np.flatnonzero(filled)[-1])
+    table = table.rows(np.arange(len(table)) <= np.flatnonzero(filled)[-1])
+    first, *others = table.columns
+    if not table.has_header and len(others) > 1 and _counts_rows(table.columns[first]):
+        return table.with_index([first])
+    return table
+
+
+def _counts_rows(cells: Array) -> bool:
+    """From 0 or 1, in any order. In a few rows that could be chance."""
+    if cells.dtype.kind != "f" or len(cells) < 20 or cells.min() not in (0, 1):
+        return False
+    return np.array_equal(np.sort(cells), cells.min() + np.arange(len(cells)))
 
 
 @contextmanager

@@ -28,7 +28,7 @@ class Targets:
     coding: str = "one-hot"
     mean: list[float] = field(default_factory=list)
     deviation: list[float] = field(default_factory=list)
-    """In regression, a quantity is output * deviation + mean."""
+    """In regression, a quantity is output * deviation + mean. One that was constant has a deviation of 0."""
 
     @staticmethod
     def of_classes(origin: str, found: Array, coding: str) -> Targets:
@@ -55,7 +55,7 @@ class Targets:
             return Targets(mean=[0.0] * len(columns.mean), deviation=[1.0] * len(columns.mean))
         bounded = math.isfinite(reach.high - reach.low)
         spread = (columns.high - columns.low) / (reach.high - reach.low) if bounded else columns.spread
-        deviation, mean = np.where(columns.spread > 0, spread, 1), columns.mean
+        deviation, mean = np.where(columns.spread > 0, spread, 0), columns.mean
         if math.isfinite(reach.low):
             mean = columns.low - reach.low * deviation
         elif math.isfinite(reach.high):
@@ -79,6 +79,11 @@ class Targets:
         helmert = np.where(corner < axis, 1, np.where(corner == axis, -axis, 0)) / np.sqrt(axis * (axis + 1))
         return np.asarray(helmert * np.sqrt(count / (count - 1)))
 
+    @cached_property
+    def units(self) -> Array:
+        """What an encoded 1 is in each quantity."""
+        return np.where(self.deviation, self.deviation, 1)
+
     def encode(self, samples: Samples) -> Array:
         """A row a sample. A label that training never saw is class -1, or no corner, and is never predicted."""
         if self.labels is None:
@@ -87,7 +92,7 @@ class Targets:
                 raise DfaError(
                     f"{samples.origin} has {values.shape[1]} targets a sample, and the model has {self.outputs}"
                 )
-            return np.asarray((values - self.mean) / self.deviation)
+            return np.asarray((values - self.mean) / self.units)
         found, which = np.unique(class_labels(samples), return_inverse=True)
         known = numbered(self.labels, found.tolist())
         if known.max() < 0:
@@ -120,9 +125,10 @@ class Targets:
     def score(self, answers: Array, encoded: Array) -> dict[str, float]:
         if self.labels is not None:
             return {"accuracy": float(np.mean(answers == self.classes(encoded)))}
+        answers = np.where(self.deviation, answers, 0)
         squares, variance = np.mean((answers - encoded) ** 2, axis=0, dtype=float), encoded.var(axis=0, dtype=float)
-        explained = np.where(variance > 0, 1 - squares / np.where(variance > 0, variance, 1), 0)
-        return {"rmse": float(np.sqrt(np.mean(squares * np.square(self.deviation)))), "r2": float(explained.mean())}
+        explained = np.where(variance > 0, 1 - squares / np.where(variance > 0, variance, 1), squares == 0)
+        return {"rmse": float(np.sqrt(np.mean(squares * np.square(self.units)))), "r2": float(explained.mean())}
 
 
 def _columns(samples: Samples) -> Array:

@@ -109,7 +109,7 @@ def _decode(graph: _Graph, model: Model, sums: str) -> list[onnx.ValueInfoProto]
     if targets.labels is None:
         real: type = np.float32
         kind: int = TensorProto.FLOAT
-        if needs_double(1 / np.array(targets.deviation), np.array(targets.mean) / targets.deviation):
+        if needs_double(1 / targets.units, targets.mean / targets.units):
             real, kind = np.float64, TensorProto.DOUBLE
             x = graph.add("Cast", x, to=kind)
         x = graph.add("Mul", x, graph.constant(targets.deviation, real))

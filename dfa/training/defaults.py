@@ -66,7 +66,7 @@ def completed(settings: Settings, encoding: Encoding, rows: int) -> tuple[Settin
     return full, Description(network, encoding, settings.output_activation, link, stored_type(settings.precision), own)
 
 
-def default_epochs(rows: int, optimizer: str) -> int:
+def default_epochs(rows: int, optimizer: str | None) -> int:
     return 300 if optimizer == "rprop" else min(1000, max(10, math.ceil(LEAST_SAMPLES_SEEN / rows)))
 
 

@@ -61,8 +61,6 @@ def _about_data(settings: Settings, encoding: Encoding, inherits: bool) -> Itera
         yield ("scale", "image_size", "na_label"), "with --init, whose model decides how data is read"
         if not encoding.table or list(settings.target or ()) != encoding.table.targets:
             yield ("target",), "with --init, whose model has targets of its own"
-    if not encoding.pixels:
-        yield ("image_size",), "on data that is not a folder of images"
     if not encoding.sampler:
         yield ("stroke_points", "stroke_spacing"), "without --strokes"
     elif settings.target:

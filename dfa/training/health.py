@@ -43,8 +43,11 @@ def _against_a_constant(run: Run, score: Row, order: Order) -> str | None:
     assert run.data.train.targets is not None
     coding, wanted = run.data.encoding.targets, run.data.train.targets[order]
     if coding.labels is None:
-        variance = float(np.mean(wanted.var(axis=0, dtype=float) * np.square(coding.deviation)))
-        explained = max(score["r2"], 1 - score["rmse"] ** 2 / variance if variance else 0)
+        variances = wanted.var(axis=0, dtype=float) * np.square(coding.units)
+        varying = float(np.mean(variances > 0))  # each of the others adds an R² of 1 at most
+        if not varying:
+            return "the targets are all the same"
+        explained = max(1 - (1 - score["r2"]) / varying, 1 - score["rmse"] ** 2 / float(variances.mean()))
         better = explained > 1 - math.exp(-2 * _EVIDENCE / len(order))
         return None if better else f"its R² is {score['r2']:.3f}"
     shares = np.unique(coding.classes(wanted), return_counts=True)[1] / len(order)

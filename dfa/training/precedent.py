@@ -19,8 +19,8 @@ from dfa.runs.folder import BEST, ENCODING, MODEL, read_json
 from dfa.runs.model_file import ModelFile
 from dfa.training.defaults import completed
 
-_ALWAYS_IN_FORMAT_1 = {"rule", "feedback", "stroke_grid", "transport", "trace"}
-_WORKED_OUT_IN_FORMAT_1 = ("loss", "initialiser", "lr", "lr_schedule", "batch_size")
+_ALWAYS_BEFORE_0_5 = {"rule", "feedback", "stroke_grid", "transport", "trace"}
+_WORKED_OUT_BEFORE_0_5 = ("loss", "initialiser", "lr", "lr_schedule", "batch_size")
 
 
 def starting_settings(given: Mapping[str, Any]) -> Settings:
@@ -35,7 +35,7 @@ def starting_settings(given: Mapping[str, Any]) -> Settings:
 def saved_settings(path: Path) -> dict[str, Any]:
     """Of a TOML file. Where a run's config.toml does not say which values were derived, its model tells."""
     values = read_toml(path)
-    written_by_a_run = values.keys() >= _ALWAYS_IN_FORMAT_1
+    written_by_a_run = values.keys() >= _ALWAYS_BEFORE_0_5
     if "derived" in values or not written_by_a_run:
         return values
     derived = set()
@@ -44,23 +44,23 @@ def saved_settings(path: Path) -> dict[str, Any]:
     if RULES[values["rule"]].mirrored:  # its matrices were independent, whatever the file says
         values["feedback"] = "independent"
     if description := _description(path.with_name(MODEL), path.with_name(BEST)):
-        blank = Settings(**{name: value for name, value in values.items() if name not in _WORKED_OUT_IN_FORMAT_1})
+        blank = Settings(**{name: value for name, value in values.items() if name not in _WORKED_OUT_BEFORE_0_5})
         defaults, _ = completed(blank, description.encoding, rows=1)
-        derived |= {name for name in _WORKED_OUT_IN_FORMAT_1 if values.get(name) == getattr(defaults, name)}
+        derived |= {name for name in _WORKED_OUT_BEFORE_0_5 if values.get(name) == getattr(defaults, name)}
     return values | {"derived": frozenset(derived)}
 
 
 def precedent(settings: Settings, checkpoint: Checkpoint | None) -> Precedent:
     """Weights mean something only on inputs that are encoded as they were in training."""
     saved = checkpoint.folder.path / ENCODING if checkpoint else None
-    format_1 = saved is not None and not saved.exists()
+    before_0_5 = saved is not None and not saved.exists()
     if description := _inherited(settings.init):
-        return Precedent(description.encoding, format_1=format_1)
+        return Precedent(description.encoding, before_0_5=before_0_5)
     if not checkpoint or not saved:
         return Precedent()
-    if format_1:
+    if before_0_5:
         description = _description(checkpoint.path / BEST, checkpoint.folder.path / MODEL)
-        return Precedent(description.encoding if description else None, own=True, format_1=True)
+        return Precedent(description.encoding if description else None, own=True, before_0_5=True)
     try:
         return Precedent(Encoding.from_json(read_json(saved)), own=True)
     except (LookupError, TypeError, ValueError) as error:

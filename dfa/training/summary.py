@@ -37,6 +37,7 @@ def summarise(run: Run, loop: Loop, validation: Row, test: Row, warnings: list[s
         "feedback": settings.feedback if run.has_feedback else None,
         "status": "stopped" if loop.stopped else "finished",
         "warnings": warnings,
+        "notes": run.data.notes,
         "network": str(run.worker.network),
         "device": device.name,
         "processor": machine.processor_name(),

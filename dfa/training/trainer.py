@@ -118,7 +118,7 @@ def _resumed_settings(folder: RunFolder, changes: Mapping[str, Any]) -> Settings
         changes = {**changes, "init": str(folder.path / INIT)}
         if supplies_feedback(changes["init"], settings.rule):
             changes["feedback"] = "supplied"
-    if not (folder.path / ENCODING).exists() and Checkpoint.latest(folder):  # format 1 took NA for missing
+    if not (folder.path / ENCODING).exists() and Checkpoint.latest(folder):  # before 0.5, NA was always missing
         changes = {**changes, "na_label": False}
     return replace(settings, **changes, derived=settings.derived - named, flagged=named)
 

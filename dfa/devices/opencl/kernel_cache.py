@@ -54,19 +54,24 @@ def _from_disk(context: cl.Context, source: str, first_launch: FirstLaunch) -> c
         return _launched(runtime.build(context, source), first_launch)
     identity = f"{runtime.describe(device)} {device.platform.version} {runtime.pocl_folder()} {source}"
     path = _folder() / hashlib.sha256(identity.encode()).hexdigest()[:32]
-    if not (seal := _intact(path)):
+    if not (seal := _intact(path)) or not seal.checksums:
         with _sole_compiler():
-            if not (seal := _intact(path)):  # else another job compiled it while this one waited
-                compile_it = _compile_on_pocl if runtime.is_pocl(device) else _compile_and_keep
-                return compile_it(context, source, first_launch, path)
+            seal = _intact(path)  # another job may have compiled it while this one waited
+            if not seal or not seal.checksums:
+                if runtime.is_pocl(device):
+                    return _compile_on_pocl(context, source, first_launch, path, seal)
+                return _compile_and_keep(context, source, first_launch, path)
     if runtime.is_pocl(device):
         _sweep_litter()
         return _launched(runtime.build(context, source, seal.option), first_launch)
     return _launched(runtime.build(context, path.with_suffix(".bin").read_bytes()), first_launch)
 
 
-def _compile_on_pocl(context: cl.Context, source: str, first_launch: FirstLaunch, path: Path) -> cl.Program:
-    option, before = f"-DCACHE_ENTRY={os.urandom(8).hex()}", _pocl_entries()
+def _compile_on_pocl(
+    context: cl.Context, source: str, first_launch: FirstLaunch, path: Path, empty: Seal | None
+) -> cl.Program:
+    """An `empty` seal is from a program that had started PoCL itself, with a cache elsewhere."""
+    option, before = empty.option if empty else f"-DCACHE_ENTRY={os.urandom(8).hex()}", _pocl_entries()
     program = _launched(runtime.build(context, source, option), first_launch)
     with suppress(OSError):  # a full disk costs only the next run's time
         files = [file for entry in _pocl_entries() - before for file in entry.rglob("*") if file.is_file()]

@@ -1,4 +1,4 @@
-"""The data of a run that was begun before run folders held their encoding, as that run saw it.
+"""The data of a run that was begun before 0.5, whose folder has no encoding.json, as that run saw it.
 
 Its weights fit only those numbers, so resuming it needs them again.
 """
@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from dfa.data.encoding import Encoding
-from dfa.data.samples import CLIPPED, FLOATS, Array, Samples
+from dfa.data.samples import CLIPPED, Array, Samples
 from dfa.data.table import WIDE, Table
 from dfa.data.targets import Targets, quantities
 
@@ -18,14 +18,10 @@ _FITTED_NUMBERS = 1 << 23
 _ROW_NUMBER = re.compile(r"(?i:.*id|index|column0+|unnamed: 0|row.?(num.*|no|index)?)")
 
 
-def with_its_columns(read: Samples | Table) -> Samples | Table:
-    """For a run with no model to say which columns and channels it had."""
-    if isinstance(read, Table):
-        numbers = {name: read.numbers_if_any(name) for name in read.columns if _ROW_NUMBER.fullmatch(name)}
-        return replace(read, index=[name for name, found in numbers.items() if _all_different(found)])
-    if read.pixels == FLOATS and read.inputs.shape[-1] == 1:
-        return replace(read, inputs=read.inputs.repeat(3, axis=-1))
-    return read
+def with_its_columns(table: Table) -> Table:
+    """For a run with no model to say which columns it had."""
+    named = [name for name in table.columns if _ROW_NUMBER.fullmatch(name)]
+    return replace(table, index=[name for name in named if _all_different(table.numbers_if_any(name))])
 
 
 def _all_different(numbers: Array | None) -> bool:
@@ -33,9 +29,14 @@ def _all_different(numbers: Array | None) -> bool:
 
 
 def as_it_was_read(samples: Samples, encoding: Encoding) -> Samples:
-    if encoding.table and encoding.features > WIDE:
-        return replace(samples, inputs=samples.inputs.astype(np.float32))
-    return replace(encoding, pixels=CLIPPED).samples(samples)
+    """A wide table was all in single precision."""
+    if not encoding.table:
+        return samples
+    if encoding.features > WIDE:
+        samples = replace(samples, inputs=samples.inputs.astype(np.float32))
+    if len(encoding.table.names) > WIDE and encoding.table.targets and encoding.targets.labels is None:
+        samples = replace(samples, targets=quantities(samples).astype(np.float32))
+    return samples
 
 
 def as_it_was_fitted(encoding: Encoding, samples: Samples, rows: Array, how: str) -> Encoding:
