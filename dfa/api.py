@@ -15,18 +15,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dfa.command import ending_together
+from dfa.basics.arrays import Array
 from dfa.config.settings import Settings
 from dfa.config.sources import chosen, flagged, resolve
 from dfa.data.dataset import Dataset
 from dfa.data.in_memory import read_object
 from dfa.data.preparation import Precedent, prepare
 from dfa.data.preparation import load as load_data
-from dfa.data.samples import Array, Splits
+from dfa.data.samples import Splits
 from dfa.data.sources import ARRAYS
 from dfa.errors import DfaError, LearningWarning
 from dfa.model import Data, Model
 from dfa.network import Slice
+from dfa.parallel.ending import ending_together
 from dfa.parallel.world import World, join_world
 from dfa.runs.folder import METRICS, Row
 from dfa.training.console import Console

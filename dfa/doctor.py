@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dfa.command import Parser, run_command
+from dfa.cli.command import Parser, run_command
 from dfa.errors import SharedError
 from dfa.parallel.launcher import launch
 

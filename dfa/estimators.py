@@ -14,7 +14,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dfa.api import fit
-from dfa.devices.base import Array
+from dfa.basics.arrays import Array
 from dfa.errors import DfaError, LearningWarning
 from dfa.parallel.world import join_world
 from dfa.training.defaults import default_epochs

@@ -5,36 +5,21 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dfa.command import Parser, run_command
+from dfa.cli.command import Parser, run_command
 from dfa.errors import DfaError
 
 if TYPE_CHECKING:
-    from dfa.model import Model
     from dfa.parallel.world import World
-
-
-def write_onnx(model: Model, out: Path) -> list[str]:
-    """Returns the names of the graph's outputs."""
-    from dfa.runs.folder import replacing
-
-    try:
-        from dfa.runs.onnx_graph import as_onnx
-    except ModuleNotFoundError:
-        raise DfaError("exporting needs the onnx package: `pip install onnx`") from None
-    graph = as_onnx(model)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(out) as file:
-        file.write(graph.SerializeToString())
-    return [output.name for output in graph.graph.output]
 
 
 def export(source: str | Path, out: Path) -> None:
     from dfa.model import Model
+    from dfa.serving.onnx_file import write_onnx
 
     if out.suffix.lower() != ".onnx":
         raise DfaError(f"--out must end in .onnx, not {out.name}")
     model = Model.read(source)
-    outputs = ", ".join(map(repr, write_onnx(model, out)))
+    outputs = ", ".join(map(repr, write_onnx(model.description, model.tensors, out)))
     print(f"saved {out}: {model.description.encoding.raw_type.__name__} input 'input', outputs {outputs}")
 
 

@@ -10,8 +10,8 @@ from dfa.formulas.expr import Expr, exp, log, maximum, minimum, sign, sqrt, tanh
 from dfa.formulas.losses import LOSSES, Loss
 from dfa.formulas.optimizers import OPTIMIZERS, Optimizer, Step
 from dfa.formulas.rules import RULES, Rule
-from dfa.layers import LAYERS, Builder, convolution
 from dfa.network import Layer
+from dfa.network.layers import LAYERS, Builder, convolution
 
 __all__ = [
     "Expr", "Layer", "Rule", "activation", "convolution", "exp", "layer", "log", "loss", "maximum", "minimum",

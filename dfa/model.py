@@ -12,17 +12,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dfa.basics.arrays import Array
 from dfa.config.settings import Settings
 from dfa.data.dataset import Arrays
 from dfa.data.in_memory import read_object
-from dfa.data.samples import Array, Samples
+from dfa.data.samples import Samples
 from dfa.errors import DfaError
-from dfa.inference import Predictor
 from dfa.network import Slice
 from dfa.parallel.world import World
 from dfa.runs.description import Description
 from dfa.runs.model_file import ModelFile
 from dfa.runs.tensor_file import write_tensors
+from dfa.serving.onnx_file import write_onnx
+from dfa.serving.predictor import Predictor
 
 Data = ArrayLike | Path
 """An array with a sample along its first axis, a data frame, or anything that --data takes."""
@@ -86,9 +88,7 @@ class Model:
         """As safetensors, which `dfa.load` reads, or as ONNX if the name ends in .onnx."""
         suffix = Path(path).suffix.lower()
         if suffix == ".onnx":
-            from dfa.export import write_onnx
-
-            write_onnx(self, Path(path))
+            write_onnx(self.description, self.tensors, Path(path))
             return
         if suffix in _OTHER_FORMATS:
             raise DfaError(f"a model cannot be saved as {suffix}. Name the file .safetensors, or .onnx to export it")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dfa.command import Parser, run_command
+from dfa.cli.command import Parser, run_command
 from dfa.errors import DfaError
 
 if TYPE_CHECKING:
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 
 def plot(sources: list[Path], out: Path) -> list[Path]:
-    from dfa.plots.results import plot_result
-    from dfa.plots.runs import plot_runs
+    from dfa.figures.results import plot_result
+    from dfa.figures.runs import plot_runs
     from dfa.runs.folder import CONFIG, METRICS, RunFolder
 
     runs: list[RunFolder] = []

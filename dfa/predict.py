@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from dfa.command import Parser, run_command
+from dfa.cli.command import Parser, run_command
 
 if TYPE_CHECKING:
     from dfa.parallel.world import World
 
 
 def main(world: World) -> None:
+    from dfa.cli.predictions import DEVICE_SETTINGS, predict_file
     from dfa.config.sources import add_flags
-    from dfa.prediction import DEVICE_SETTINGS, predict_file
 
     world.sole_run = True
     parser = Parser("predict", __doc__)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from dfa.command import Parser, run_command
+from dfa.cli.command import Parser, run_command
 
 if TYPE_CHECKING:
     from dfa.parallel.world import World

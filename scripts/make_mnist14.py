@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 
-from dfa.data.samples import Array
+from dfa.basics.arrays import Array
 from dfa.data.sources import BUNDLED, read_arrays
 
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from dfa.devices.opencl import cpu_lanes, cpu_plan
+from dfa.devices.opencl import cpu_plan, cpu_threads
 from dfa.engine import lowering
 
 SMALL_CACHES = [
-    (cpu_lanes, "STAYS_IN_CACHE", 0),
-    (cpu_lanes, "WORTH_A_LANE", 2000),
+    (cpu_threads, "STAYS_IN_CACHE", 0),
+    (cpu_threads, "WORTH_A_LANE", 2000),
     (cpu_plan, "DEPTH_BLOCK", 96),
     (cpu_plan, "LEFT_BLOCK", 4096),
     (cpu_plan, "BATCH_BLOCK", 24),

@@ -3,7 +3,7 @@
 import json
 import sys
 
-from dfa.command import run_command
+from dfa.cli.command import run_command
 
 
 def main(world):

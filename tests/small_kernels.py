@@ -13,9 +13,9 @@ from dfa.engine.lowering import Learning
 from dfa.engine.sweep import Job
 from dfa.engine.worker import Worker
 from dfa.formulas.traced import Formulas
-from dfa.initial import Draws
-from dfa.layers import build_network
 from dfa.network import Network
+from dfa.network.initial import Draws
+from dfa.network.layers import build_network
 from dfa.parallel.placement import place
 from dfa.parallel.schedule import Schedule
 from dfa.parallel.world import World

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
-from dfa.initial import SHUFFLE, generator
+from dfa.basics.seeds import SHUFFLE, generator
 
 DEVICES = {
     "numpy": {"device": "numpy"},

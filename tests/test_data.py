@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import dfa
-from dfa import machine
+from dfa.basics import machine
 from dfa.config.sources import resolve
 from dfa.data import downloads
 from dfa.data.idx import read_idx

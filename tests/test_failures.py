@@ -43,7 +43,7 @@ def test_bad_settings(given, cause):
 
 
 FAULTY = """
-from dfa.command import run_command
+from dfa.cli.command import run_command
 
 def main(world):
     import dfa.train

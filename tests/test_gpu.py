@@ -26,8 +26,8 @@ from dfa.engine.worker import Worker
 from dfa.errors import DfaError
 from dfa.formulas.rules import RULES
 from dfa.formulas.traced import Formulas
-from dfa.initial import Draws
-from dfa.layers import build_network
+from dfa.network.initial import Draws
+from dfa.network.layers import build_network
 from dfa.parallel.placement import place
 from dfa.parallel.schedule import Schedule
 from dfa.parallel.world import World

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, python, succeed, summary
 
-from dfa import machine
+from dfa.basics import machine
 from dfa.parallel import launcher
 
 SHELL = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0", "SLURM_PTY_PORT": "40000"}

@@ -14,8 +14,8 @@ from dfa.config.sources import resolve
 from dfa.data.preparation import stratified
 from dfa.devices.opencl.cpu_team import Team
 from dfa.formulas.rates import SCHEDULES
-from dfa.initial import Draws, aligned_feedback
 from dfa.network import Network, Slice
+from dfa.network.initial import Draws, aligned_feedback
 from dfa.plot import plot
 from dfa.runs.folder import RunFolder
 

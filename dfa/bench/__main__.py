@@ -22,7 +22,7 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from dfa.command import Parser, run_command
+from dfa.cli.command import Parser, run_command
 from dfa.errors import DfaError, SharedError
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def _take(given: dict[str, Any], name: str, parse: Callable[[str], T]) -> tuple[
 
 def _finish(path: Path, kind: str, result: dict[str, Any], text: str) -> None:
     from dfa.bench.jobs import save_result
-    from dfa.plots.results import plot_result
+    from dfa.figures.results import plot_result
 
     save_result(path, kind, result)
     path.with_suffix(".md").write_text(text.rstrip() + "\n", encoding="utf-8")
@@ -81,7 +81,7 @@ def _data_parser(mode: str, about: str | None, parts: Collection[str] = (), cifa
 
 
 def _saved(path: Path) -> dict[str, Any]:
-    from dfa.runs.folder import read_json
+    from dfa.basics.files import read_json
 
     return read_json(path) if path.exists() else {}
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dfa import machine
+from dfa.basics import machine
 from dfa.bench import accuracy, jobs
 from dfa.bench.contestants.base import Task
 from dfa.bench.contestants.process import Entry, Processes

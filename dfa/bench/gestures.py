@@ -6,7 +6,7 @@ from typing import Any
 
 from dfa.api import fit
 from dfa.bench.markdown import table
-from dfa.data.strokes import FEATURE_SETS
+from dfa.config.settings import FEATURE_SETS
 
 OPTIMIZERS: dict[str, dict[str, Any]] = {
     "Rprop": {},

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from dfa import machine
+from dfa.basics import machine
 from dfa.bench import gpu_check, jobs
 from dfa.bench.contestants import process
 from dfa.bench.contestants.base import Task

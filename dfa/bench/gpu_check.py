@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from safetensors.numpy import load_file
 
-from dfa import machine
+from dfa.basics import machine
+from dfa.basics.arrays import Array
 from dfa.bench import jobs
-from dfa.devices.base import Array
 from dfa.errors import DfaError
 from dfa.runs.folder import MODEL
 

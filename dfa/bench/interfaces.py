@@ -12,8 +12,9 @@ import numpy as np
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from threadpoolctl import threadpool_limits
 
-from dfa import extend, machine
+from dfa import extend
 from dfa.api import fit
+from dfa.basics import machine
 from dfa.bench import commands, jobs
 from dfa.bench.markdown import table
 from dfa.config.sources import resolve

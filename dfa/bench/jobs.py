@@ -10,11 +10,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dfa import machine
+from dfa.basics import machine
+from dfa.basics.files import write_text
 from dfa.config.settings import as_text, flag
 from dfa.errors import DfaError
 from dfa.parallel.launcher import launch
-from dfa.runs.folder import RunFolder, write_text
+from dfa.runs.folder import RunFolder
 
 
 def python_module(module: str, arguments: Sequence[str], ranks: int = 1, launcher: str | None = None) -> str:

@@ -7,7 +7,7 @@ import sys
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from dfa.command import run_command
+from dfa.cli.command import run_command
 
 if TYPE_CHECKING:
     from dfa.parallel.world import World

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from dfa.basics.arrays import Array
 from dfa.bench import jobs
 from dfa.bench.commands import time_commands
 from dfa.bench.contestants import process
 from dfa.bench.contestants.base import Task
 from dfa.bench.race import OURS, CpuRaces, entries
 from dfa.bench.workloads import CONVOLUTIONAL, RULES, STANDARD, Workload, drawn, real_data, samples_for
-from dfa.devices.base import Array
 
 PARTS = ("standard", "drawn", "convolution", "sweeps", "commands", "pipeline")
 

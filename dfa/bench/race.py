@@ -9,12 +9,12 @@ from dataclasses import replace
 from statistics import median
 from typing import Any
 
-from dfa import machine
+from dfa.basics import machine
+from dfa.basics.arrays import Array
 from dfa.bench.contestants import process
 from dfa.bench.contestants.base import Task
 from dfa.bench.contestants.process import Entry, Processes
 from dfa.bench.workloads import Workload
-from dfa.devices.base import Array
 from dfa.devices.opencl.limits import CoreLimits
 
 OURS, ONE_CORE, NUMPY = "dfa", "dfa (1 core)", "dfa (NumPy)"

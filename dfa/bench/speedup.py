@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dfa import machine
+from dfa.basics import machine
 from dfa.bench import jobs
 from dfa.bench.forecast import Forecaster, Plan, Wires
 from dfa.bench.markdown import microseconds, table

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dfa.api import fit
+from dfa.basics.arrays import Array
 from dfa.bench.markdown import table
-from dfa.data.samples import Array
 from dfa.errors import LearningWarning
 
 _TEST_ROWS = 5000

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from statistics import geometric_mean
 from typing import Any
 
-from dfa import machine
+from dfa.basics import machine
 from dfa.bench import jobs
 from dfa.bench.contestants import process
 from dfa.bench.contestants.base import Task

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import pipelining
 
-from dfa.devices.memory import even_parts
+from dfa.basics.parts import even_parts
 
 SCHEDULES = {"GPipe": 1, "1F1B": 1, "Interleaved1F1B": 2, "InterleavedZeroBubble": 2, "ZBVZeroBubble": 2}
 """Each with its stages a rank."""

@@ -9,11 +9,11 @@ from functools import cache
 
 import numpy as np
 
+from dfa.basics.arrays import Array
 from dfa.data.sources import read_arrays
 from dfa.data.targets import class_labels
-from dfa.devices.base import Array
-from dfa.layers import build_network
 from dfa.network import Network
+from dfa.network.layers import build_network
 
 RULES = ("dfa", "backprop")
 

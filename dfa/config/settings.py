@@ -10,17 +10,18 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dfa.config import values as parse
-from dfa.data.strokes import FEATURE_SETS, SPACINGS
 from dfa.errors import DfaError
 from dfa.formulas.activations import ACTIVATIONS
 from dfa.formulas.losses import LOSSES
 from dfa.formulas.optimizers import OPTIMIZERS
 from dfa.formulas.rates import SCHEDULES
 from dfa.formulas.rules import RULES
-from dfa.initial import INITIALISERS
-from dfa.layers import is_pool
+from dfa.network.initial import INITIALISERS
+from dfa.network.layers import is_pool
 
 T = TypeVar("T")
+FEATURE_SETS = ("coordinates", "grid", "sincos")
+SPACINGS = ("length", "time")
 DEFAULT_LAYERS = 100, 50, 30
 DEVICES = ("auto", "opencl", "opencl:cpu", "opencl:gpu", "numpy")
 

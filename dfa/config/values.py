@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
-from dfa.layers import is_layer
+from dfa.network.layers import is_layer
 
 T = TypeVar("T")
 

@@ -8,8 +8,9 @@ from tokenize import TokenError
 
 import numpy as np
 
-from dfa import machine
-from dfa.data.samples import Array, Samples, Splits
+from dfa.basics import machine
+from dfa.basics.arrays import Array
+from dfa.data.samples import Samples, Splits
 from dfa.errors import DfaError
 
 _DAMAGE = (

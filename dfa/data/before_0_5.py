@@ -9,8 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from dfa.basics.arrays import Array
 from dfa.data.encoding import Encoding
-from dfa.data.samples import CLIPPED, Array, Samples
+from dfa.data.samples import CLIPPED, Samples
 from dfa.data.table import WIDE, Table
 from dfa.data.targets import Targets, quantities
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dfa import machine
+from dfa.basics import machine
 from dfa.data.samples import Samples, Splits
 from dfa.errors import DfaError
 

@@ -10,8 +10,9 @@ from itertools import product
 
 import numpy as np
 
-from dfa import machine
-from dfa.data.samples import Array, listed
+from dfa.basics import machine
+from dfa.basics.arrays import Array
+from dfa.data.samples import listed
 from dfa.data.table import WIDE, Table, distinct, fits_single, numbered
 from dfa.errors import DfaError
 

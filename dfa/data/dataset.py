@@ -10,11 +10,12 @@ import numpy as np
 from isal.isal_zlib import crc32
 from numpy.typing import NDArray
 
+from dfa.basics.arrays import Array
+from dfa.basics.seeds import SHUFFLE, generator
 from dfa.config.settings import Settings
 from dfa.data.arrays import mapped
 from dfa.data.encoding import Encoding
-from dfa.data.samples import Array, Samples
-from dfa.initial import SHUFFLE, generator
+from dfa.data.samples import Samples
 from dfa.parallel.placement import Placement
 from dfa.parallel.world import World
 

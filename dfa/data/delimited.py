@@ -13,9 +13,9 @@ from typing import IO, Any
 import duckdb
 from isal import igzip
 
+from dfa.basics.arrays import Array
 from dfa.data.delimiters import SPACES, WIDE_SPACES, find_delimiter, is_number, tab_separated
 from dfa.data.opened_table import OpenedTable, check_size, literal
-from dfa.data.samples import Array
 from dfa.data.table import MISSING, NUMBER, tidy
 from dfa.errors import DfaError
 

@@ -9,9 +9,9 @@ import urllib.request
 from pathlib import Path
 from typing import NamedTuple
 
-from dfa import machine
+from dfa.basics import machine
+from dfa.basics.files import replacing
 from dfa.errors import DfaError
-from dfa.runs.folder import replacing
 
 
 class Download(NamedTuple):

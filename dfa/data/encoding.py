@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from dfa import machine
+from dfa.basics import machine
+from dfa.basics.arrays import Array
 from dfa.data.columns import Column, Layout, column_inputs, targets_of, under_names
-from dfa.data.samples import BYTE_TO_16_BITS, BYTES, CLIPPED, FLOATS, LONG_INTEGERS, Array, Samples, Splits
+from dfa.data.samples import BYTE_TO_16_BITS, BYTES, CLIPPED, FLOATS, LONG_INTEGERS, Samples, Splits
 from dfa.data.scaling import require_finite
 from dfa.data.sources import read_source
 from dfa.data.strokes import Sampler, stroke_samples

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 from isal import igzip, isal_zlib
 
-from dfa import machine
-from dfa.data.samples import Array, Samples, Splits
+from dfa.basics import machine
+from dfa.basics.arrays import Array
+from dfa.data.samples import Samples, Splits
 from dfa.errors import DfaError
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from dfa.data.samples import BYTES, FLOATS, LONG_INTEGERS, Array
+from dfa.basics.arrays import Array
+from dfa.data.samples import BYTES, FLOATS, LONG_INTEGERS
 from dfa.errors import DfaError
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from dfa import machine
+from dfa.basics import machine
+from dfa.basics.arrays import Array
 from dfa.data.image_files import SUFFIXES, read_image
-from dfa.data.samples import BYTE_TO_16_BITS, BYTES, FLOATS, LONG_INTEGERS, Array, Samples, Splits
+from dfa.data.samples import BYTE_TO_16_BITS, BYTES, FLOATS, LONG_INTEGERS, Samples, Splits
 from dfa.data.table import tidy
 from dfa.errors import DfaError
 

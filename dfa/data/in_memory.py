@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dfa.data.samples import Array, Samples
+from dfa.basics.arrays import Array
+from dfa.data.samples import Samples
 from dfa.data.table import WIDE, Table, fits_single, tidy, tidy_columns
 from dfa.errors import DfaError
 

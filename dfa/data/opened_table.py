@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dfa import machine
-from dfa.data.samples import Array
+from dfa.basics import machine
+from dfa.basics.arrays import Array
 from dfa.errors import DfaError
 
 MOST_COLUMNS = 20_000

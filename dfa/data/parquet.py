@@ -7,8 +7,8 @@ from pathlib import Path
 
 import duckdb
 
+from dfa.basics.arrays import Array
 from dfa.data.opened_table import OpenedTable, check_size, literal
-from dfa.data.samples import Array
 from dfa.data.table import tidy
 from dfa.errors import DfaError
 

@@ -7,22 +7,22 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dfa.basics.arrays import Array, stored_type
+from dfa.basics.seeds import SPLIT, generator
 from dfa.config.settings import Settings
 from dfa.data import before_0_5
 from dfa.data.columns import Layout, column_inputs, fit_columns, target_columns, targets_of
 from dfa.data.dataset import Arrays, Dataset
 from dfa.data.encoding import Encoding
 from dfa.data.missing_labels import words_that_are_labels
-from dfa.data.samples import BYTES, Array, Samples, Splits, listed
+from dfa.data.samples import BYTES, Samples, Splits, listed
 from dfa.data.scaling import fit_scaling
 from dfa.data.sources import read_source
 from dfa.data.strokes import Sampler, stroke_samples
 from dfa.data.table import Table
 from dfa.data.targets import Targets, class_labels, task_for
-from dfa.devices.base import stored_type
 from dfa.errors import DfaError
 from dfa.formulas.activations import reach
-from dfa.initial import SPLIT, generator
 
 Prepared = tuple[Samples, Encoding, NDArray[np.bool]]
 """The training samples, their encoding, and which of them are held out."""

@@ -5,14 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from numpy.typing import NDArray
-
+from dfa.basics.arrays import Array
 from dfa.errors import DfaError
 
 if TYPE_CHECKING:
     from dfa.data.table import Table
 
-Array = NDArray[Any]
 BYTES, LONG_INTEGERS, FLOATS = "8-bit", "16- or 32-bit", "float"
 """The kinds of image file."""
 BYTE_TO_16_BITS = 65535 // 255

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dfa.data.samples import Array, Samples
+from dfa.basics.arrays import Array
+from dfa.data.samples import Samples
 from dfa.errors import DfaError
 
 _BLOCK = 1 << 17  # numbers that stay in a core's cache while several statistics are taken

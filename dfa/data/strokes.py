@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dfa.data.samples import Array, Samples
+from dfa.basics.arrays import Array
+from dfa.config.settings import FEATURE_SETS, SPACINGS
+from dfa.data.samples import Samples
 from dfa.data.table import Table, distinct
 from dfa.errors import DfaError
-
-FEATURE_SETS = ("coordinates", "grid", "sincos")
-SPACINGS = ("length", "time")
 
 
 @dataclass(frozen=True)

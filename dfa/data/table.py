@@ -13,7 +13,8 @@ from decimal import Decimal
 
 import numpy as np
 
-from dfa.data.samples import Array, listed
+from dfa.basics.arrays import Array
+from dfa.data.samples import listed
 from dfa.errors import DfaError
 
 MISSING = ("", "NA", "N/A", "n/a", "na", "NaN", "nan", "NULL", "null", "?", "#N/A", "<NA>")

@@ -12,11 +12,11 @@ import numpy as np
 from isal import igzip
 from isal.igzip_lib import IsalError
 
-from dfa import machine
+from dfa.basics import machine
+from dfa.basics.arrays import Array
 from dfa.data.delimited import open_delimited
 from dfa.data.opened_table import OpenedTable
 from dfa.data.parquet import open_parquet
-from dfa.data.samples import Array
 from dfa.data.table import WIDE, Table, fits_single, tidy_columns
 from dfa.errors import DfaError
 

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from dfa.basics.arrays import Array
 from dfa.data.columns import FEW
-from dfa.data.samples import Array, Samples
+from dfa.data.samples import Samples
 from dfa.data.scaling import column_statistics
 from dfa.data.table import numbered
 from dfa.errors import DfaError

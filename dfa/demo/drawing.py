@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw
 
+from dfa.basics.arrays import Array
 from dfa.data.encoding import Encoding
-from dfa.data.samples import Array
 from dfa.errors import DfaError
 
 _SIDE, _BOX, _PEN = 28, 20, 2.5  # MNIST's image, the box that its digits were fitted to, and their usual line width

@@ -6,25 +6,19 @@ import mmap
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from dfa.devices.memory import LINE, Arena, Block, Panel, View, round_up
+from dfa.basics.arrays import Array, stored_type
+from dfa.basics.parts import LINE, round_up
+from dfa.devices.memory import Arena, Block, Panel, View
 from dfa.devices.ops import Op
 from dfa.formulas.traced import Formulas
 from dfa.network import Network
 
-Array = NDArray[Any]
-
 Program = Callable[[int, int, int, int], None]
 """program(first tick, end tick, first step, end step): runs those ticks, skipping work outside those steps."""
-
-
-def stored_type(precision: str) -> str:
-    """Of the weights and the data."""
-    return "float32" if precision == "bf16" else precision
 
 
 def paged_zeros(count: int, dtype: DTypeLike) -> Array:

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
+from dfa.basics.arrays import Array
 from dfa.devices import numpy_images, ops
-from dfa.devices.base import Array, Device, Program
+from dfa.devices.base import Device, Program
 from dfa.devices.memory import Arena, View
 from dfa.formulas.traced import Formulas
 from dfa.network import Pair

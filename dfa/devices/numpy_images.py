@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from dfa.devices.base import Array
+from dfa.basics.arrays import Array
 from dfa.devices.ops import Frame
 from dfa.network import Pair, Window
 

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 
+from dfa.basics.parts import LINE, round_up, row_stride
 from dfa.devices.base import Device
-from dfa.devices.memory import LINE, Arena, Panel, Tensor, View, round_up, row_stride
+from dfa.devices.memory import Arena, Panel, Tensor, View
 from dfa.engine.parameters import layout
 from dfa.network import Slice, Window
 from dfa.parallel.actions import ring_slots

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from dfa.devices.memory import LINE, View, ceil_div, round_up
+from dfa.basics.parts import LINE, ceil_div, round_up
+from dfa.devices.memory import View
 from dfa.devices.ops import RUN_GROUP, AddWinners, Frame, Matmul, Op, Permute, Pool, Unpool
 from dfa.engine.buffers import Buffers
 from dfa.engine.parameters import Parameters

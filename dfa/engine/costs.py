@@ -11,8 +11,8 @@ from dfa.engine.lowering import Learning, rounded_layers
 from dfa.engine.parameters import Parameters
 from dfa.engine.sweep import Job, Sweep
 from dfa.engine.worker import Worker
-from dfa.initial import Draws
 from dfa.network import Layer, Network
+from dfa.network.initial import Draws
 from dfa.parallel.paper_model import Cost, Costs
 from dfa.parallel.placement import estimated_costs, place
 from dfa.parallel.schedule import Schedule, Task

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from dfa.basics.parts import round_up
 from dfa.devices.base import Device
-from dfa.devices.memory import round_up
 from dfa.devices.ops import COUNTER_INTS, Exchange, Ring
 from dfa.engine.buffers import Buffers
 from dfa.parallel.actions import Start, Wait, ring_slots

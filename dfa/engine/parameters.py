@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dfa.devices.base import Array, Device
-from dfa.devices.memory import LINE, Arena, Panel, View, round_up
+from dfa.basics.arrays import Array
+from dfa.basics.parts import LINE, round_up
+from dfa.devices.base import Device
+from dfa.devices.memory import Arena, Panel, View
 from dfa.formulas.rules import RULES
 from dfa.network import Slice
 from dfa.parallel.schedule import Schedule

@@ -8,9 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dfa.basics.arrays import Array
+from dfa.basics.parts import ceil_div, even_parts
 from dfa.devices import numpy_images
-from dfa.devices.base import Array, Device, paged_zeros
-from dfa.devices.memory import Arena, View, ceil_div, even_parts
+from dfa.devices.base import Device, paged_zeros
+from dfa.devices.memory import Arena, View
 from dfa.engine.buffers import Buffers
 from dfa.engine.links import Link
 from dfa.engine.lowering import Learning, Lowering

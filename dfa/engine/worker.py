@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from dfa import machine
-from dfa.devices.base import Array, Device
-from dfa.devices.memory import LINE, Arena, ceil_div, even_parts, round_up, row_stride
+from dfa.basics import machine
+from dfa.basics.arrays import Array
+from dfa.basics.parts import LINE, ceil_div, even_parts, round_up, row_stride
+from dfa.devices.base import Device
+from dfa.devices.memory import Arena
 from dfa.engine.links import Link, Messages, open_mail
 from dfa.engine.parameters import Parameters, tensor_names
 from dfa.engine.sweep import Job, Sweep

@@ -14,10 +14,11 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+from dfa.basics.arrays import Array
 from dfa.errors import DfaError
 from dfa.parallel.actions import DIRECT_READERS
 from dfa.parallel.launcher import launched_ranks
-from dfa.parallel.world import Array, Batch, Route, World
+from dfa.parallel.world import Batch, Route, World
 
 try:
     with warnings.catch_warnings():

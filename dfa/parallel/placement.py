@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from dfa.devices.memory import LINE, ceil_div, even_parts, round_up
+from dfa.basics.parts import LINE, ceil_div, even_parts, round_up
 from dfa.network import Network, Slice
 
 SNAP = 0.02

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from dfa.devices.memory import LINE, ceil_div, even_parts, round_up, row_stride
+from dfa.basics.parts import LINE, ceil_div, even_parts, round_up, row_stride
 from dfa.formulas.rules import RULES
 from dfa.network import Network, Slice
 from dfa.parallel.placement import Placement

@@ -6,14 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from numpy.typing import NDArray
-
-from dfa import machine
+from dfa.basics import machine
+from dfa.basics.arrays import Array
 from dfa.errors import DfaError, SharedError, explain
 from dfa.parallel.launcher import under_launcher
 
 T = TypeVar("T")
-Array = NDArray[Any]
 
 
 class Route(NamedTuple):

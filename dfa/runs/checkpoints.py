@@ -12,12 +12,13 @@ from pathlib import Path
 
 import numpy as np
 
-from dfa.devices.base import Array
+from dfa.basics.arrays import Array
+from dfa.basics.files import read_json, write_text
 from dfa.engine.worker import Worker
 from dfa.errors import DfaError, explain
 from dfa.network import Network, Slice
 from dfa.runs.description import FORMAT_VERSION
-from dfa.runs.folder import BEST, Row, RunFolder, read_json, write_text
+from dfa.runs.folder import BEST, Row, RunFolder
 from dfa.runs.model_file import stream_to_file
 from dfa.runs.tensor_file import TensorFile
 

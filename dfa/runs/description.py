@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from dfa.basics.arrays import Array
 from dfa.data.encoding import Encoding
-from dfa.devices.base import Array
 from dfa.errors import DfaError
 from dfa.formulas.activations import ACTIVATIONS, BUILT_IN, STRICTLY_RISING
 from dfa.formulas.expr import evaluate, variable
 from dfa.formulas.losses import LOGISTIC
 from dfa.formulas.stored import Stored, restore
 from dfa.formulas.traced import Formulas
-from dfa.layers import check_window
 from dfa.network import Layer, Network, Window
+from dfa.network.layers import check_window
 
 FORMAT_VERSION = 1
 LINKS = ("softmax", "sigmoid", LOGISTIC, "linear")

@@ -3,49 +3,23 @@
 from __future__ import annotations
 
 import csv
-import errno
 import fcntl
 import json
 import math
-import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
+from dfa.basics.files import read_json, write_text
 from dfa.errors import DfaError
 
 MODEL, BEST, INIT = "model.safetensors", "best.safetensors", "init.safetensors"
 CONFIG, ENCODING, METRICS, SUMMARY = "config.toml", "encoding.json", "metrics.csv", "summary.json"
 DIAGNOSTICS, TRACE, ERROR = "diagnostics.csv", "trace.json", "error.txt"
 Row = dict[str, float]
-
-
-@contextmanager
-def replacing(path: Path, durable: bool = False) -> Iterator[IO[bytes]]:
-    """Writes a file under another name, and gives it its own only once it is whole."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EISDIR, errno.ENOENT):
-            raise
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_text(path: Path, text: str, durable: bool = False) -> None:
-    with replacing(path, durable) as file:
-        file.write(text.encode())
 
 
 @dataclass(frozen=True)
@@ -109,10 +83,3 @@ class RunFolder:
 
     def summary(self) -> dict[str, Any]:
         return read_json(self.path / SUMMARY)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise DfaError(f"{path} is damaged: {error}") from None

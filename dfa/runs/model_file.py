@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from dfa.devices.base import Array
+from dfa.basics.arrays import Array
 from dfa.engine.worker import Worker
 from dfa.network import Network, Slice
 from dfa.runs.description import Description

@@ -10,9 +10,9 @@ from typing import Any, cast
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from dfa.devices.base import Array
+from dfa.basics.arrays import Array
+from dfa.basics.files import replacing
 from dfa.errors import DfaError
-from dfa.runs.folder import replacing
 
 Shapes = Mapping[str, tuple[int, ...]]
 

@@ -4,18 +4,18 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
+from dfa.basics.arrays import stored_type
 from dfa.config.settings import DEFAULT_LAYERS, Settings
 from dfa.data.encoding import Encoding
 from dfa.data.sources import ARRAYS, NAMES
-from dfa.devices.base import stored_type
 from dfa.errors import DfaError
 from dfa.formulas.activations import ACTIVATIONS, BUILT_IN
 from dfa.formulas.losses import link_of
 from dfa.formulas.optimizers import OPTIMIZERS
 from dfa.formulas.rules import RULES
 from dfa.formulas.stored import store
-from dfa.layers import build_network
 from dfa.network import Network
+from dfa.network.layers import build_network
 from dfa.parallel.schedule import lag
 from dfa.runs.description import Description
 

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from dfa.basics.arrays import Array
 from dfa.data.dataset import Order
-from dfa.devices.base import Array
 from dfa.runs.folder import Row
 from dfa.training import scoring
 from dfa.training.run import JUDGED_ROWS, Run

@@ -9,12 +9,13 @@ from time import perf_counter
 
 import numpy as np
 
+from dfa.basics.files import write_text
+from dfa.basics.seeds import STEP_DRAWS, generator
 from dfa.data.dataset import Arrays, Order
 from dfa.errors import SharedError
 from dfa.formulas.rates import SCHEDULES
-from dfa.initial import STEP_DRAWS, generator
 from dfa.runs.checkpoints import Progress, save_checkpoint
-from dfa.runs.folder import BEST, DIAGNOSTICS, METRICS, TRACE, Row, RunFolder, write_text
+from dfa.runs.folder import BEST, DIAGNOSTICS, METRICS, TRACE, Row, RunFolder
 from dfa.runs.model_file import save_model
 from dfa.training import scoring
 from dfa.training.console import Console

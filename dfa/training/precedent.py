@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from dfa.basics.files import read_json
 from dfa.config.settings import Settings, flag, parsed
 from dfa.config.sources import chosen, flagged, read_toml
 from dfa.data.encoding import Encoding
@@ -12,10 +13,10 @@ from dfa.engine.parameters import tensor_names
 from dfa.errors import DfaError
 from dfa.formulas.losses import loss_with_link
 from dfa.formulas.rules import RULES
-from dfa.layers import words_of
+from dfa.network.layers import words_of
 from dfa.runs.checkpoints import Checkpoint
 from dfa.runs.description import Description
-from dfa.runs.folder import BEST, ENCODING, MODEL, read_json
+from dfa.runs.folder import BEST, ENCODING, MODEL
 from dfa.runs.model_file import ModelFile
 from dfa.training.defaults import completed
 

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from dfa.basics.arrays import Array
 from dfa.data.dataset import Arrays, Order
-from dfa.devices.base import Array
 from dfa.runs.folder import Row
 from dfa.training.run import Run
 

@@ -3,14 +3,14 @@
 import math
 from functools import partial
 
+from dfa.basics.arrays import Array
 from dfa.config.settings import Settings
 from dfa.data.dataset import Dataset, Fingerprint
-from dfa.devices.base import Array
 from dfa.engine.worker import Source, Worker
 from dfa.errors import DfaError
 from dfa.formulas.activations import reach
-from dfa.initial import Draws, aligned_feedback
 from dfa.network import Slice
+from dfa.network.initial import Draws, aligned_feedback
 from dfa.runs.checkpoints import Checkpoint
 from dfa.runs.model_file import ModelFile, tensor_shapes
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from dfa import machine
+from dfa.basics import machine
 from dfa.parallel.actions import Compute, Start, Wait
 from dfa.parallel.paper_model import paper_model
 from dfa.runs.folder import Row

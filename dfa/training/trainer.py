@@ -10,25 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dfa.basics.files import replacing, write_text
 from dfa.config.settings import Settings, as_text, flag
 from dfa.config.sources import as_toml
 from dfa.data.preparation import load
 from dfa.errors import DfaError, SharedError, explain
 from dfa.parallel.world import World
 from dfa.runs.checkpoints import Checkpoint, Progress
-from dfa.runs.folder import (
-    BEST,
-    CONFIG,
-    DIAGNOSTICS,
-    ENCODING,
-    ERROR,
-    INIT,
-    METRICS,
-    MODEL,
-    RunFolder,
-    replacing,
-    write_text,
-)
+from dfa.runs.folder import BEST, CONFIG, DIAGNOSTICS, ENCODING, ERROR, INIT, METRICS, MODEL, RunFolder
 from dfa.runs.model_file import ModelFile, save_model
 from dfa.training.console import Console
 from dfa.training.health import problems

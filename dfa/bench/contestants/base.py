@@ -10,11 +10,11 @@ from itertools import pairwise
 
 import numpy as np
 
+from dfa.basics.arrays import Array
 from dfa.bench.workloads import Workload
-from dfa.devices.base import Array
 from dfa.formulas.rates import SCHEDULES
-from dfa.initial import Draws, aligned_feedback
 from dfa.network import Slice
+from dfa.network.initial import Draws, aligned_feedback
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from functools import partial
 
 import numpy as np
 
+from dfa.basics.arrays import Array
 from dfa.bench import gpu_profile
 from dfa.bench.contestants.base import Contestant, Task
 from dfa.config.settings import Settings
 from dfa.data.preparation import prepare
 from dfa.data.samples import Samples, Splits
-from dfa.devices.base import Array
 from dfa.model import Model
 from dfa.parallel.world import World
 from dfa.training.console import Console

@@ -11,8 +11,8 @@ from concurrent.futures import ProcessPoolExecutor
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from dfa.basics.arrays import Array
 from dfa.bench.contestants.base import Contestant, Task
-from dfa.devices.base import Array
 
 _CLASSES = {
     "dfa": "ours.Ours",

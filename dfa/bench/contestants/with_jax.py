@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dfa.basics.arrays import Array
 from dfa.bench.contestants.base import Contestant, Task
-from dfa.devices.base import Array
 
 _GRAPHS = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,WHILE,CONDITIONAL"}
 

@@ -6,8 +6,8 @@ import numpy as np
 from sklearn.neural_network import MLPClassifier
 from threadpoolctl import ThreadpoolController
 
+from dfa.basics.arrays import Array
 from dfa.bench.contestants.base import Contestant, Task
-from dfa.devices.base import Array
 
 
 class Sklearn(Contestant):

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dfa.basics.arrays import Array
 from dfa.bench.contestants.base import Contestant, Task
-from dfa.devices.base import Array
 
 
 class Torch(Contestant):

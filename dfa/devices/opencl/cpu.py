@@ -7,12 +7,14 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from dfa import machine
-from dfa.devices.base import Array, Program, paged_zeros
-from dfa.devices.memory import LINE, Arena, Panel
-from dfa.devices.opencl.cpu_lanes import CpuShape
+from dfa.basics import machine
+from dfa.basics.arrays import Array
+from dfa.basics.parts import LINE
+from dfa.devices.base import Program, paged_zeros
+from dfa.devices.memory import Arena, Panel
 from dfa.devices.opencl.cpu_plan import LEFT_BLOCK, Planner
 from dfa.devices.opencl.cpu_team import Team
+from dfa.devices.opencl.cpu_threads import CpuShape
 from dfa.devices.opencl.device import OpenclDevice, set_launch
 from dfa.devices.opencl.records import pack_launch
 from dfa.devices.opencl.runtime import cl, is_pocl, vector_bytes

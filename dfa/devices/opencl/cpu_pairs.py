@@ -1,6 +1,7 @@
 """Rounds a matmul's operands to bf16, two terms to a word, in a lane's own room."""
 
-from dfa.devices.memory import LINE, Arena, View, ceil_div, round_up, row_stride
+from dfa.basics.parts import LINE, ceil_div, round_up, row_stride
+from dfa.devices.memory import Arena, View
 from dfa.devices.opencl.records import Kind, Operand, Record
 
 Paired = tuple[View, list[Record]]

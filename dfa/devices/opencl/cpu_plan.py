@@ -7,9 +7,10 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from dfa.devices.memory import LINE, Arena, View, ceil_div, even_parts, round_up, row_stride
-from dfa.devices.opencl.cpu_lanes import CpuShape, Share, gathers_own_batch, shares, stages
+from dfa.basics.parts import LINE, ceil_div, even_parts, round_up, row_stride
+from dfa.devices.memory import Arena, View
 from dfa.devices.opencl.cpu_pairs import paired_left, paired_right
+from dfa.devices.opencl.cpu_threads import CpuShape, Share, gathers_own_batch, shares, stages
 from dfa.devices.opencl.records import Encoder, Finish, Kind, Operand, Record
 from dfa.devices.ops import Gather, Matmul, Op, Optimize, Score
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from dfa.devices.base import Array, Device
+from dfa.basics.arrays import Array
+from dfa.devices.base import Device
 from dfa.devices.memory import Arena
 from dfa.devices.opencl.kernel_cache import launch_first
 from dfa.devices.opencl.offsets import Tables

@@ -6,7 +6,7 @@ Times are in nanoseconds on an NVIDIA H200. Only their ratios matter to a plan.
 from operator import mul
 from typing import NamedTuple
 
-from dfa.devices.memory import ceil_div, round_up
+from dfa.basics.parts import ceil_div, round_up
 from dfa.devices.opencl.gpu_layout import RUN, Matrix, Product
 from dfa.devices.opencl.gpu_tiles import WARP, Gpu, Method, Tile
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dfa.basics.parts import ceil_div, round_up
 from dfa.devices import ops
-from dfa.devices.memory import ceil_div, round_up
 from dfa.devices.opencl.gpu_costs import ENTRIES, MEETING, job_time
 from dfa.devices.opencl.gpu_layout import RUN, Matrix, Product, dense_matrix, product_of
 from dfa.devices.opencl.gpu_stages import Chain, Node, stages

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from dfa.devices.memory import ceil_div
+from dfa.basics.parts import ceil_div
 from dfa.devices.opencl.gpu_plan import GATHERED_AT_ONCE, Call, MatmulRoutine, Plan, RecordRoutine, Work, part_size
 from dfa.devices.opencl.gpu_tiles import WARP, Gpu, Method
 from dfa.devices.opencl.source import kernel_text

@@ -7,7 +7,7 @@ from enum import IntEnum
 from itertools import product as combinations
 from typing import NamedTuple
 
-from dfa.devices.memory import ceil_div, round_up
+from dfa.basics.parts import ceil_div, round_up
 from dfa.devices.opencl.gpu_layout import RUN, Product
 
 WARP = 32

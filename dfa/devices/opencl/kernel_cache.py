@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from isal.isal_zlib import crc32
 
-from dfa import machine
+from dfa.basics import machine
 from dfa.devices.opencl import runtime
 from dfa.devices.opencl.runtime import cl
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dfa.devices.base import Array
-from dfa.devices.memory import LINE, Tensor
+from dfa.basics.arrays import Array
+from dfa.basics.parts import LINE
+from dfa.devices.memory import Tensor
 from dfa.devices.ops import RUN_GROUP
 
 

@@ -7,8 +7,9 @@ import struct
 from enum import IntEnum
 from typing import NamedTuple
 
+from dfa.basics.parts import LINE
 from dfa.devices import ops
-from dfa.devices.memory import LINE, View
+from dfa.devices.memory import View
 from dfa.devices.opencl.offsets import Tables, offsets, runs
 from dfa.devices.ops import Frame, Matmul, Op
 from dfa.network import Pair

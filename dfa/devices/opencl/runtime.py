@@ -14,7 +14,7 @@ os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
 
 import pyopencl as cl
 
-from dfa import machine
+from dfa.basics import machine
 from dfa.errors import DfaError
 
 _POOL_SIZES = {"POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"}  # its name changed in PoCL 4

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from dfa.basics.files import read_json
 from dfa.errors import DfaError
-from dfa.plots.style import colour, logarithmic, panels, save
-from dfa.runs.folder import read_json
+from dfa.figures.style import colour, logarithmic, panels, save
 
 Result = dict[str, Any]
 

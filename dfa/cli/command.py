@@ -1,4 +1,4 @@
-"""How every command starts and ends: one message for one failure, and no rank left waiting."""
+"""How every command starts, reads its flags and ends."""
 
 from __future__ import annotations
 
@@ -8,13 +8,12 @@ import os
 import re
 import sys
 import time
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from dfa.errors import DfaError, SharedError, explain
+from dfa.errors import DfaError, SharedError
+from dfa.parallel.ending import ending_together, failure_message, report
 from dfa.parallel.launcher import launched_rank, prepare_libraries, under_launcher, write_past_launcher
 
 if TYPE_CHECKING:
@@ -56,46 +55,16 @@ def run_command(main: Callable[[World], None]) -> None:
         world = join_world()
     except DfaError as error:
         # No rank can reach the others, and a launcher may kill them all when the first one exits.
-        _report(f"error: {error}") if launched_rank() == 0 else time.sleep(2)
+        report(f"error: {error}") if launched_rank() == 0 else time.sleep(2)
         raise SystemExit(1) from None
     try:
         with ending_together(world):
             main(world)
     except SharedError as error:
         if world.rank == 0:
-            _report(f"error: {error}")
+            report(f"error: {error}")
         world.rest()
         raise SystemExit(1) from None
     except (DfaError, OSError, MemoryError, KeyboardInterrupt) as error:
-        _report(_message(error, ""))
+        report(failure_message(error, ""))
         raise SystemExit(130 if isinstance(error, KeyboardInterrupt) else 1) from None
-
-
-@contextmanager
-def ending_together(world: World) -> Iterator[None]:
-    """An error that the other ranks cannot know of aborts the job, since they would wait for ever."""
-    try:
-        yield
-    except (SharedError, SystemExit):
-        world.release()
-        raise
-    except BaseException as error:
-        if world.size == 1:
-            raise
-        # When several ranks fail alike, the lowest speaks first and its abort silences the rest.
-        time.sleep(min(3.0, 0.3 * world.rank**0.5))
-        _report(_message(error, f"rank {world.rank}: "))
-        world.abort()
-    world.release()
-
-
-def _message(error: BaseException, where: str) -> str:
-    if isinstance(error, KeyboardInterrupt):
-        return "interrupted"
-    if isinstance(error, DfaError | OSError | MemoryError):
-        return f"error: {where}{explain(error)}"
-    return f"{traceback.format_exc()}error: {where}{type(error).__name__}: {error}"
-
-
-def _report(message: str) -> None:
-    os.write(sys.stderr.fileno(), f"{message}\n".encode(errors="backslashreplace"))

@@ -1,16 +1,18 @@
 """A model as an ONNX graph, in float32 but for raw inputs and quantities that would lose their detail."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from dfa.basics.arrays import Array
 from dfa.data.encoding import Encoding, needs_double
 from dfa.errors import DfaError
 from dfa.formulas.expr import lift, ordered, variable
 from dfa.formulas.losses import LOGISTIC
-from dfa.model import Model
+from dfa.runs.description import Description
 
 OPSET, IR_VERSION = 13, 7
 """Old enough for runtimes from 2021 on."""
@@ -39,8 +41,8 @@ class _Graph:
         return self.constants[-1].name
 
 
-def as_onnx(model: Model) -> onnx.ModelProto:
-    description, graph = model.description, _Graph()
+def as_onnx(description: Description, tensors: Mapping[str, Array]) -> onnx.ModelProto:
+    graph = _Graph()
     encoding, network = description.encoding, description.network
     if network.parameters * 4 > 2e9:
         raise DfaError("an ONNX file holds at most 2 GB of weights")
@@ -48,16 +50,16 @@ def as_onnx(model: Model) -> onnx.ModelProto:
     if network.layers[0].window:
         x = graph.add("Transpose", graph.add("Reshape", x, [-1, *(encoding.image_shape or ())]), perm=[0, 3, 1, 2])
     for index, layer in enumerate(network.layers):
-        weight, bias = (model.tensors[f"layers.{index}.{name}"] for name in ("weight", "bias"))
+        weight, bias = (tensors[f"layers.{index}.{name}"] for name in ("weight", "bias"))
         if window := layer.window:
             x = graph.add("Conv", x, weight, bias, strides=window.stride, pads=window.padding * 2)
         else:
             x = graph.add("Gemm", graph.add("Flatten", x), weight, bias, transB=1)
         if layer.activation:
-            x = _activate(graph, model, layer.activation, x)
+            x = _activate(graph, description, layer.activation, x)
         if window and window.pool != (1, 1):
             x = graph.add("MaxPool", x, kernel_shape=window.pool, strides=window.pool)
-    outputs, declare = _decode(graph, model, x), helper.make_tensor_value_info
+    outputs, declare = _decode(graph, description, x), helper.make_tensor_value_info
     whole = helper.make_graph(
         graph.nodes,
         "dfa",
@@ -84,11 +86,11 @@ def _scaled(graph: _Graph, encoding: Encoding) -> str:
     return graph.add("Add", graph.add("Mul", x, scale), offset)
 
 
-def _activate(graph: _Graph, model: Model, name: str, x: str) -> str:
+def _activate(graph: _Graph, description: Description, name: str, x: str) -> str:
     if name in _NAMED:
         return graph.add(_NAMED[name], x)
     a = variable("a")
-    result, names = lift(model.description.activation(name)(a)), {a: x}
+    result, names = lift(description.activation(name)(a)), {a: x}
     for node in ordered([result], [a]):
         inputs = [names[arg] for arg in node.args]
         if node.op == "constant":
@@ -102,10 +104,10 @@ def _activate(graph: _Graph, model: Model, name: str, x: str) -> str:
     return names[result]
 
 
-def _decode(graph: _Graph, model: Model, sums: str) -> list[onnx.ValueInfoProto]:
-    description, declare = model.description, helper.make_tensor_value_info
+def _decode(graph: _Graph, description: Description, sums: str) -> list[onnx.ValueInfoProto]:
+    declare = helper.make_tensor_value_info
     targets, link = description.encoding.targets, description.link
-    x = sums if link == LOGISTIC else _activate(graph, model, description.output_activation, sums)
+    x = sums if link == LOGISTIC else _activate(graph, description, description.output_activation, sums)
     if targets.labels is None:
         real: type = np.float32
         kind: int = TensorProto.FLOAT

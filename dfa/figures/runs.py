@@ -9,10 +9,11 @@ from matplotlib import colormaps
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from dfa.basics.files import read_json
 from dfa.config.settings import as_text
 from dfa.config.sources import read_toml
-from dfa.plots.style import ACTIVITIES, colour, logarithmic, panels, save
-from dfa.runs.folder import CONFIG, DIAGNOSTICS, SUMMARY, TRACE, Row, RunFolder, read_json
+from dfa.figures.style import ACTIVITIES, colour, logarithmic, panels, save
+from dfa.runs.folder import CONFIG, DIAGNOSTICS, SUMMARY, TRACE, Row, RunFolder
 
 
 def plot_runs(folders: Sequence[RunFolder], out: Path) -> list[Path]:

@@ -8,18 +8,14 @@ from functools import lru_cache
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from dfa.devices.base import Array
-from dfa.devices.memory import ceil_div, even_parts
+from dfa.basics.arrays import Array
+from dfa.basics.parts import ceil_div, even_parts
+from dfa.basics.seeds import FEEDBACK, WEIGHTS, generator
 from dfa.network import Network, Slice, Window
 
-WEIGHTS, FEEDBACK, SPLIT, SHUFFLE, STEP_DRAWS = range(5)
 INITIALISERS = ("lecun", "he", "glorot", "orthogonal", "identity")
 FEW_OUTPUTS = 10
 _NEURONS_A_STREAM = 16
-
-
-def generator(purpose: int, seed: int, *keys: int) -> np.random.Generator:
-    return np.random.Generator(np.random.SFC64(np.random.SeedSequence(seed, spawn_key=(purpose, *keys))))
 
 
 @dataclass(frozen=True)

@@ -9,17 +9,19 @@ from pathlib import Path
 
 import numpy as np
 
+from dfa.basics.arrays import Array
+from dfa.basics.files import write_text
 from dfa.config.sources import resolve
 from dfa.data.dataset import Arrays
-from dfa.data.samples import Array, Samples
+from dfa.data.samples import Samples
 from dfa.data.sources import is_text_table
 from dfa.data.table import Table
 from dfa.errors import DfaError
-from dfa.inference import Predictor
 from dfa.parallel.world import World
 from dfa.runs.description import Description
-from dfa.runs.folder import CONFIG, DIAGNOSTICS, ENCODING, METRICS, SUMMARY, write_text
+from dfa.runs.folder import CONFIG, DIAGNOSTICS, ENCODING, METRICS, SUMMARY
 from dfa.runs.model_file import ModelFile
+from dfa.serving.predictor import Predictor
 from dfa.training.console import Console
 
 DEVICE_SETTINGS = ("device", "gpus", "kernels", "threads", "transport")

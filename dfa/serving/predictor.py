@@ -7,11 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
+from dfa.basics.arrays import Array
+from dfa.basics.parts import ceil_div, even_parts
 from dfa.config.settings import Settings
 from dfa.data.dataset import Arrays
-from dfa.devices.base import Array
 from dfa.devices.choose import Demand, open_device
-from dfa.devices.memory import ceil_div, even_parts
 from dfa.engine.sweep import Job
 from dfa.engine.worker import Source, Worker
 from dfa.network import Slice

@@ -14,7 +14,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dfa.devices.memory import LINE, Panel, Tensor, View, ceil_div, even_parts, round_up
+from dfa.basics.parts import LINE, ceil_div, even_parts, round_up
+from dfa.devices.memory import Panel, Tensor, View
 from dfa.devices.ops import AddWinners, Dropout, Exchange, Gather, GatherImages, Matmul, Op, RowOp, Score, Settle
 from dfa.network import Network
 

@@ -1,0 +1,1 @@
+"""What every part uses: arrays, ranges, seeds, files, and the machine's limits."""
