@@ -21,7 +21,7 @@ _INSTALL_POCL = "install PoCL: `apt install pocl-opencl-icd`, or `conda install 
 
 
 def _report(works: bool, what: str, fix: str = "") -> bool:
-    print(f"{'ok  ' if works else 'FAIL'}  {what}" + f"\n      fix: {fix}" * (not works), flush=True)
+    print(f"ok    {what}" if works else f"FAIL  {what}\n      fix: {fix}", flush=True)
     return works
 
 

@@ -32,9 +32,9 @@ kernel void run(MEMORY_PARAMETERS, Launch launch, volatile global int *team_line
 #endif
     for (global const Op *op = first_op; op < end_op; op++) {
       const int step = tick - op->lag;
-      if (op->kind == MEET) {
+      if (op->kind == BARRIER) {
         meet(&team);
-      } else if (step >= launch.first_step && step < launch.end_step && (uint)op->lane % team.size == team.member) {
+      } else if (step >= launch.first_step && step < launch.end_step && (uint)op->thread % team.size == team.member) {
         switch (op->kind) {
           case MATMUL: matmul(&memory, op, step); break;
 #if SKIPS_ZEROS

@@ -23,7 +23,7 @@ static void exchange(const Memory *memory, global const Op *op, int step, global
   const uint count = *own, slots = op->side.slots;  // unsigned, so that the counters may wrap round
 
   const long began = now();
-  int spins = op->depth ? SPINS : 0;  // ranks that share a core give way at once
+  int spins = op->crowded ? SPINS : 0;  // ranks that share a core give way at once
   if (sends) {
     for (int reader = 1; reader <= op->rows; reader++)
       while (count - (uint)read_shared(counters + reader * LINE_INTS) >= slots) idle(spins++);

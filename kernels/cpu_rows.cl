@@ -117,6 +117,6 @@ static void score(const Memory *memory, global const Op *op, int step) {
     const int count = min((int)op->rows - row, WIDTH);
     transpose(row_of(memory, op->a, step, row), op->a.stride, z, WIDTH, op->columns, count);
     score_samples(memory, op, step, row, z, error);
-    transpose(error, WIDTH, row_of(memory, op->out, step, row), op->out.stride, count, op->depth);
+    transpose(error, WIDTH, row_of(memory, op->out, step, row), op->out.stride, count, op->error_width);
   }
 }

@@ -120,7 +120,7 @@ INLINE void sparse_band(const Product *p, const int joint, const int vectors, bo
 BANDS(BAND_FUNCTION)
 
 // `op` heads `op->columns` matmuls that share their `a`, a panel each. Returns how many records it has done.
-// With a `depth`, they are a gradient, and the next head's matmuls multiply its last term's column by the new weights.
+// With `fuses_next`, they are a gradient, and the next head's matmuls multiply its last term's column by the new weights.
 APART int sparse_matmuls(const Memory *memory, global const Op *op, int step, char *joint) {
   const int panels = op->columns, height = op[1].rows;
   const int vectors = (panels - 1) * PANEL + (op[panels].columns + WIDTH - 1) / WIDTH;
@@ -133,7 +133,7 @@ APART int sparse_matmuls(const Memory *memory, global const Op *op, int step, ch
 
   global const Op *next = op + panels + 2;
   Sums shift = {{(vec)0}};
-  for (int v = 0; v < vectors && op->depth; v++)
+  for (int v = 0; v < vectors && op->fuses_next; v++)
     shift[v / PANEL][v % PANEL] = load(memory->arena + next[v / PANEL].start.offset + v % PANEL * WIDTH);
 
   vec room[BAND * MOST_PANELS * PANEL];
@@ -146,7 +146,7 @@ APART int sparse_matmuls(const Memory *memory, global const Op *op, int step, ch
     for (int i = 0; i < panels && p->finish != OPTIMIZE; i++)
       finish_tile(p + i, row, rows, min(PANEL, vectors - i * PANEL), room + i * PANEL, MOST_PANELS * PANEL);
   }
-  for (int v = 0; v < vectors && op->depth; v++)
+  for (int v = 0; v < vectors && op->fuses_next; v++)
     store(memory->arena + next[v / PANEL].out.offset + v % PANEL * WIDTH, shift[v / PANEL][v % PANEL]);
-  return op->depth ? 2 * panels + 1 : panels;
+  return op->fuses_next ? 2 * panels + 1 : panels;
 }

@@ -78,7 +78,7 @@ INLINE void score_samples(const Memory *memory, global const Op *op, int step, i
     LOSS_TERM;
     if (SOFTMAX) slope = (slope - pull * load(error + at)) * logit_slope(load(z + at));
     store(error + at, slope * share.all);
-    if (op->depth > columns) {
+    if (op->error_width > columns) {
       rule_signal(slope, y, &slope);
       store(error + at + columns * WIDTH, slope * share.all);
     }

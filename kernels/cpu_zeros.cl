@@ -46,6 +46,9 @@ INLINE void find_masks(const Product *p, long step, int row, int rows, int k, ul
   else for (int r = 0; r < rows; r++) masks[r] = mask_along(a + p->a_rows[row + r], terms);
 }
 
+// Each of eight probes takes another eighth of the terms. Steps of five keep them off the matrix's diagonal.
+INLINE int probed_stretch(int probe, int stretches) { return probe * 5 % 8 * stretches / 8; }
+
 // How many rows to take at once, or 0 for the dense matmul: whichever would take the fewest cycles on a few
 // stretches from all over `a`. Two rows visit each other's terms too, but share the loads and the loop's end.
 INLINE int best_joint(const Product *p, long step, int rows, int vectors) {
@@ -53,7 +56,7 @@ INLINE int best_joint(const Product *p, long step, int rows, int vectors) {
   const int stretches = max(1, p->depth / STRETCH), terms = min(STRETCH, p->depth);
   int apart = 0, together = 0;
   for (int i = 0; i < 8; i++) {
-    global const real *a = p->a + p->a_depths[i * 5 % 8 * stretches / 8 * STRETCH];
+    global const real *a = p->a + p->a_depths[probed_stretch(i, stretches) * STRETCH];
     global const int *pair = p->a_rows + (2 * i + 1) * (rows - 1) / 16;
     ulong masks[2] = {0, 0};
     for (int j = 0; j < 2; j++)

@@ -79,7 +79,7 @@ INLINE void drop(const Memory *memory, OpPointer op, int step, int row, int colu
   UNROLL for (int i = 0; i < WIDTH; i++) hash.lane[i] = key + (uint)(op->first_unit + column + i) * 0x85EBCA77u;
   hash.all = (hash.all ^ hash.all >> 16) * 0x7FEB352Du;
   hash.all = (hash.all ^ hash.all >> 15) * 0x846CA68Bu;
-  const real dropped = op->depth;  // of every 2^24
+  const real dropped = op->dropped;
   const vec factor =
       JOIN(convert_, VECTOR(REAL))(hash.all >> 8) < dropped ? (vec)0 : (vec)(0x1p24f / (0x1p24f - dropped));
   global real *out = row_of(memory, op->out, step, row) + column, *slope = row_of(memory, op->side, step, row) + column;

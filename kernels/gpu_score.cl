@@ -65,7 +65,7 @@ INLINE void score_samples(const Memory *memory, OpPointer op, local real4 *room,
     LOSS_TERM;
     if (SOFTMAX) slope = (slope - pull * exponential(logit_of(z[c]) - top)) * logit_slope(z[c]);
     error[c] = slope * share;
-    if (op->depth > outputs) {
+    if (op->error_width > outputs) {
       rule_signal(slope, y, &slope);
       error[outputs + c] = slope * share;
     }

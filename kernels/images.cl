@@ -18,7 +18,7 @@ INLINE void gather_pixel(const Memory *memory, OpPointer op, int step, int image
   const long from = (from_y * p.width + from_x) * op->columns;
   const long start = sample_at(memory, (long)step * memory->batch + op->first_row + image) * op->a.stride;
   global const real *scale = locate(memory, op->side, step), *offset = scale + op->side.stride;
-  global real *out = locate(memory, op->out, step) + image * op->depth + framed(op, 0, y, x) * op->columns;
+  global real *out = locate(memory, op->out, step) + image * op->image_size + framed(op, 0, y, x) * op->columns;
   for (int c = 0; c < op->columns; c++)
     out[c] = inside ? multiply_add(input_at(memory, start + from + c), scale[from + c], offset[from + c]) : 0;
 }
@@ -68,9 +68,9 @@ INLINE void visit(const int kind, const Memory *memory, OpPointer op, int step, 
   else unpool_cell(memory, op, step, image, y, x, column);
 }
 
-// One weight. `depth` is the taps of a channel, and `b` gives the place of the first and the steps from it.
+// One weight. `b` gives the place of the first tap, and the steps from it.
 INLINE void permute(const Memory *memory, OpPointer op, int step, int row, int column) {
   const long place =
-      op->b.offset + row / (int)op->depth + row % (int)op->depth * op->b.stride + column * op->b.slot_size;
+      op->b.offset + row / (int)op->taps + row % (int)op->taps * op->b.stride + column * op->b.slot_size;
   locate(memory, op->out, step)[place] = row_of(memory, op->a, step, row)[column];
 }

@@ -7,7 +7,7 @@ from dfa.engine import lowering
 
 SMALL_CACHES = [
     (cpu_threads, "STAYS_IN_CACHE", 0),
-    (cpu_threads, "WORTH_A_LANE", 2000),
+    (cpu_threads, "WORTH_A_THREAD", 2000),
     (cpu_plan, "DEPTH_BLOCK", 96),
     (cpu_plan, "LEFT_BLOCK", 4096),
     (cpu_plan, "BATCH_BLOCK", 24),

@@ -64,7 +64,7 @@ def test_schedules(device, flags):
     [
         ([1100, 530, 70, 3], 70, 150),  # blocks of weights, packed inputs, fused groups
         ([700, 600, 130, 3], 9, 20),  # each thread gathers its own copy
-        ([300, 40, 600, 150], 1300, 2000),  # lanes share rows, and the gradient is summed in parts
+        ([300, 40, 600, 150], 1300, 2000),  # threads share rows, and the gradient is summed in parts
     ],
 )
 def test_large_shapes_on_any_thread_count(rule, sizes, batch, rows):

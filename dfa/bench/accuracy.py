@@ -65,7 +65,7 @@ def cell(runs: list[dict[str, float]] | None) -> str:
     if not runs:
         return ""
     scores = [run["accuracy"] for run in runs]
-    spread = f" ({min(scores):.2f}–{max(scores):.2f})" * (len(runs) > 1)
+    spread = f" ({min(scores):.2f}–{max(scores):.2f})" if len(runs) > 1 else ""
     return f"**{mean(scores):.2f}**{spread}, {mean(run['seconds'] for run in runs):.3g} s"
 
 
@@ -93,6 +93,6 @@ def as_table(result: Mapping[str, Any]) -> str:
             "Each recipe was tuned for DFA with an aligned B, and the other columns reuse it. "
             "Learned B is `--rule dkp`.",
             *result["notes"],
-            *[f"Not yet run on this machine: {', '.join(absent)}."] * bool(absent),
+            *([f"Not yet run on this machine: {', '.join(absent)}."] if absent else []),
         ]
     )

@@ -20,7 +20,8 @@ def tables(result: Row) -> str:
     ]
     if rows := result.get("standard"):
         parts += ["## DFA: µs a step", _steps(rows, "dfa"), "## Backprop: µs a step", _steps(rows, "backprop")]
-        parts += ["## One core: DFA", _one_core(rows)] * (ONE_CORE in rows[0]["step"]["dfa"])
+        if ONE_CORE in rows[0]["step"]["dfa"]:
+            parts += ["## One core: DFA", _one_core(rows)]
         parts += ["## Prediction: µs a call", _prediction(rows)] if "prediction" in rows[0] else []
     if rows := result.get("drawn"):
         parts += ["## Shapes drawn from seed 0: µs a DFA step", _steps(rows, "dfa")]
@@ -51,7 +52,8 @@ def _steps(rows: Sequence[Row], rule: str) -> str:
     means = (f"{geometric_mean(lead(row[key][rule]) for row in rows):.2f}x" for key in ("step", "median_step"))
     header = "Network, batch, optimizer", *names, "Lead", "Lead by medians", "Of FMA limit", "Of bandwidth limit"
     return table(
-        header, [*map(cells, rows), *[["Geometric mean", *[""] * len(names), *means, "", ""]] * (len(rows) > 1)]
+        header,
+        [*map(cells, rows), *([["Geometric mean", *[""] * len(names), *means, "", ""]] if len(rows) > 1 else [])],
     )
 
 
@@ -102,7 +104,7 @@ def _commands(rows: Sequence[Row]) -> str:
             row["rule"],
             *(f"{row[key]:.2f}" for key in ("seconds", "cold_seconds", "train_seconds")),
             f"{row['peak_bytes'] / 2**20:,.0f}",
-            f"{row['test_accuracy']:.2%}" + " (short)" * (row["test_accuracy"] < TARGET),
+            f"{row['test_accuracy']:.2%}" + (" (short)" if row["test_accuracy"] < TARGET else ""),
         ]
         for row in rows
     ]

@@ -16,7 +16,7 @@ def candidates(curve: str, ranks: int, layers: int, batch: int) -> Iterator[Plan
     """From the plainest to the most elaborate."""
     rule, schedule = curve.split()
     stages = min(ranks, layers + 1)
-    for placement in ["paper", "balanced"][: 1 + (layers < ranks <= 2 * layers)]:
+    for placement in ["paper", "balanced"] if layers < ranks <= 2 * layers else ["paper"]:
         if schedule == "synchronous" or ranks == 1:
             yield Plan(ranks, rule, placement=placement)
         elif schedule == "delay":
@@ -76,10 +76,11 @@ def _recommendations(result: Mapping[str, Any]) -> Iterator[str]:
             rows = [row for row in result["rows"] if row["machine"] == machine and row["curve"] in curves]
             fastest = min(row["step"] for row in rows)
             row = min((row for row in rows if row["step"] <= fastest * WORTH_IT), key=lambda row: row["ranks"])
-            flags = f" --micro-batches {row['micro_batches']}" * (
-                row["micro_batches"] > 1
-            ) + f" --delay {row['delay']}" * (row["delay"] > 0)
-            flags += " --placement balanced" * (row["placement"] == "balanced")
+            flags = f" --micro-batches {row['micro_batches']}" if row["micro_batches"] > 1 else ""
+            if row["delay"]:
+                flags += f" --delay {row['delay']}"
+            if row["placement"] == "balanced":
+                flags += " --placement balanced"
             yield (
                 f"{machine}, {goal}: mpiexec -n {row['ranks']} python -m dfa.train{flags}  "
                 f"({row['speedup']:.1f}x, simulated)"

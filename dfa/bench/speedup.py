@@ -12,9 +12,11 @@ from dfa.parallel.simulator import Cluster
 
 
 def schedule_name(plan: Plan) -> str:
-    parts = [f"{plan.micro_batches} micro-batches"] * (plan.micro_batches > 1) + [f"delay {plan.delay}"] * (
-        plan.delay > 0
-    )
+    parts = []
+    if plan.micro_batches > 1:
+        parts.append(f"{plan.micro_batches} micro-batches")
+    if plan.delay:
+        parts.append(f"delay {plan.delay}")
     return ", ".join(parts) or "synchronous"
 
 
@@ -59,11 +61,11 @@ def as_table(result: Mapping[str, Any]) -> str:
         return [
             row["rule"],
             row["schedule"],
-            f"{row['ranks']} × {row['threads']}" + " (sharing cores)" * row["crowded"],
+            f"{row['ranks']} × {row['threads']}" + (" (sharing cores)" if row["crowded"] else ""),
             microseconds(row["step"]),
             f"{row['speedup']:.2f}x",
             f"{row['speedup_over_best']:.2f}x",
-            f"{row['paper_model']:.2f}x" * (row["schedule"] == "synchronous" and row["ranks"] > 1),
+            f"{row['paper_model']:.2f}x" if row["schedule"] == "synchronous" and row["ranks"] > 1 else "",
             f"{microseconds(simulated)} ({simulated / row['step'] - 1:+.0%})" if simulated else "",
         ]
 

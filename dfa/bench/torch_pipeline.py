@@ -24,7 +24,8 @@ def step_seconds(sizes: list[int], batch: int, name: str, micro_batches: int) ->
     parts[-1].append(last)  # the output layer is small
     own = [rank, count - 1 - rank] if name == "ZBVZeroBubble" else list(range(rank, count, ranks))
     modules = [
-        nn.Sequential(*(m for i in parts[s] for m in [nn.Linear(*shapes[i]), nn.ReLU()][: 1 + (i < last)])) for s in own
+        nn.Sequential(*(m for i in parts[s] for m in [nn.Linear(*shapes[i]), nn.ReLU()][: 2 if i < last else 1]))
+        for s in own
     ]
     rows = batch // micro_batches
     stages = [
@@ -39,7 +40,7 @@ def step_seconds(sizes: list[int], batch: int, name: str, micro_batches: int) ->
         stages if len(stages) > 1 else stages[0], micro_batches, loss_fn=nn.CrossEntropyLoss()
     )
     optimizer = torch.optim.Adam([p for module in modules for p in module.parameters()], 3e-4, fused=True)
-    inputs, labels = [torch.randn(batch, sizes[0])] * (0 in own), torch.randint(sizes[-1], (batch,))
+    inputs, labels = [torch.randn(batch, sizes[0])] if 0 in own else [], torch.randint(sizes[-1], (batch,))
     times = []
     for _ in range(5):
         dist.barrier()

@@ -104,7 +104,7 @@ def _report(
     if request.confusion and wanted is not None:
         counts = np.zeros((len(labels) + 1, len(labels)), int)
         np.add.at(counts, (targets.classes(wanted), answers), 1)
-        rows = zip([*labels, *["(unknown)"] * bool(counts[-1].any())], counts.tolist(), strict=False)
+        rows = zip([*labels, "(unknown)"] if counts[-1].any() else labels, counts.tolist(), strict=False)
         _write(
             Path(request.confusion), [["true \\ predicted", *labels], *([label, *row] for label, row in rows)], console
         )

@@ -157,7 +157,7 @@ class Encoding:
         shape = samples.inputs.shape[1:]
         ours, theirs = ([size for size in each if size > 1] for each in (self.shape, shape))
         if math.prod(shape) != self.features or (ours != theirs and min(len(ours), len(theirs)) > 1):
-            hint = ". Give a lone sample a first axis, as in x[None]" * (samples.inputs.size == self.features)
+            hint = ". Give a lone sample a first axis, as in x[None]" if samples.inputs.size == self.features else ""
             raise DfaError(
                 f"{samples.origin}: a sample has shape {list(shape)}, and the model takes {self.shape}{hint}"
             )

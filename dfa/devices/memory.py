@@ -18,7 +18,7 @@ class Block(NamedTuple):
     columns: range
     offset: int
     stride: int
-    lane: int = 0
+    thread: int = 0
 
 
 class Panel(NamedTuple):
@@ -26,7 +26,7 @@ class Panel(NamedTuple):
 
     width: int
     stride: int
-    lane: int = 0
+    thread: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +92,7 @@ class View(NamedTuple):
             start, stop = max(block.columns.start, first), min(block.columns.stop, self.columns.stop)
             if start < stop:
                 offset = block.offset + self.rows.start * block.stride + start - block.columns.start
-                yield Block(range(start - first, stop - first), offset, block.stride, block.lane)
+                yield Block(range(start - first, stop - first), offset, block.stride, block.thread)
 
     def span(self, slot: int = 0) -> slice:
         """The stretch of the arena that holds this view in one slot."""
@@ -117,8 +117,8 @@ class Arena:
 
     def panelled(self, rows: int, panels: Sequence[Panel], slots: int = 1, copies: int = 1) -> View:
         blocks, column, offset = [], 0, self.size
-        for width, stride, lane in panels:
-            blocks.append(Block(range(column, column + width), offset, stride, lane))
+        for width, stride, thread in panels:
+            blocks.append(Block(range(column, column + width), offset, stride, thread))
             column += width
             offset += rows * stride
         tensor = Tensor(tuple(blocks), rows, slots, offset - self.size, copies)
@@ -149,9 +149,9 @@ class Arena:
         ).whole
 
     @staticmethod
-    def copy_of(view: View, lane: int) -> View:
+    def copy_of(view: View, thread: int) -> View:
         """The same view in one thread's copy of its tensor."""
-        return view._replace(tensor=_shifted(view.tensor, lane)) if view.tensor.copies > 1 else view
+        return view._replace(tensor=_shifted(view.tensor, thread)) if view.tensor.copies > 1 else view
 
 
 @lru_cache(256)

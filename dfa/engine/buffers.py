@@ -50,8 +50,8 @@ class Buffers:
             return self._reserved("input", batch * self._network.pixels(0), [Panel(channels, channels)], self._ring)
         readers = layout(self.device, self.schedule, piece)
         copies = 1 if moved else self.device.input_copies(inputs, readers, batch)
-        lane = min(panel.lane for panel in readers)
-        return self._reserved("input", batch, [Panel(inputs, row_stride(inputs), lane)], self._ring, copies)
+        thread = min(panel.thread for panel in readers)
+        return self._reserved("input", batch, [Panel(inputs, row_stride(inputs), thread)], self._ring, copies)
 
     def output(self, layer: int) -> View:
         """A block for each slice, so that each is one message."""
@@ -155,7 +155,7 @@ class Buffers:
 
 
 def _panels_of(tensor: Tensor) -> list[Panel]:
-    return [Panel(len(block.columns), block.stride, block.lane) for block in tensor.blocks]
+    return [Panel(len(block.columns), block.stride, block.thread) for block in tensor.blocks]
 
 
 def _one_block(piece: Slice) -> list[Panel]:

@@ -176,7 +176,7 @@ class Lowering:
         if rows.stop < self._schedule.batch or not learning.rates:
             return self._buffers.gradient(trained.values), None
         rate = learning.rates[piece.layer] * (learning.feedback_rate if trained is own.feedback else 1)
-        factors = self._buffers.factors(rate, learning.decay * (trained is not own.bias))
+        factors = self._buffers.factors(rate, 0.0 if trained is own.bias else learning.decay)
         return trained.values, Optimize(trained.state, factors)
 
     def _backward(self, piece: Slice, rows: range) -> Iterator[Op]:

@@ -25,14 +25,18 @@ class Trained(NamedTuple):
 def tensor_names(rule: str | None) -> list[str]:
     """What a model file holds for each layer."""
     definition = RULES[rule or "frozen"]
-    return ["weight", "bias"] + ["feedback"] * (definition.route == "direct") + ["backward"] * definition.mirrored
+    names = ["weight", "bias"]
+    if definition.route == "direct":
+        names.append("feedback")
+    if definition.mirrored:
+        names.append("backward")
+    return names
 
 
 def state_names(rule: str, states: int) -> list[str]:
     """What a checkpoint holds besides."""
-    return [
-        f"{name}.{i}" for name in ["weight", "bias"] + ["feedback"] * RULES[rule].learns_feedback for i in range(states)
-    ]
+    stepped = ["weight", "bias", "feedback"] if RULES[rule].learns_feedback else ["weight", "bias"]
+    return [f"{name}.{i}" for name in stepped for i in range(states)]
 
 
 def layout(device: Device, schedule: Schedule, piece: Slice) -> list[Panel]:

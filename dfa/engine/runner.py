@@ -34,7 +34,7 @@ class Runner:
         self._slots = ring_slots(schedule, rank)
         if isinstance(link, Mail):
             whole = [op for action in actions(schedule, rank) for op in self._lowered(action)]
-            self._fused = [Bound(Compute(schedule.tasks[rank]), device.bind(whole, schedule.batch))] * bool(whole)
+            self._fused = [Bound(Compute(schedule.tasks[rank]), device.bind(whole, schedule.batch))] if whole else []
         else:
             self._fused = self._bind(actions(schedule, rank))
         self.seconds = {Compute: 0.0, Start: 0.0, Wait: 0.0}
@@ -63,7 +63,8 @@ class Runner:
                 seconds[type(action)] += ended - began
                 began = ended
         if isinstance(self._link, Mail):
-            shares, launched = self._device.mail_shares(), (seconds[Compute] - computed) * (events is None)
+            shares = self._device.mail_shares()
+            launched = seconds[Compute] - computed if events is None else 0.0
             for kind, share in zip((Start, Wait), shares, strict=True):
                 seconds[kind] += share * launched
                 seconds[Compute] -= share * launched

@@ -88,7 +88,9 @@ class Worker:
     def _check_memory(self, jobs: Sequence[Job]) -> None:
         """An estimate for this host's ranks together, made before anything of that size is laid out."""
         numbers, network, first = 0, self.network, jobs[0].schedule
-        copies = 1 + bool(first.rule) * (self.device.formulas.states + (first.micro_batches > 1))
+        copies = 1 + self.device.formulas.states if first.rule else 1
+        if first.micro_batches > 1:
+            copies += 1  # the gradient so far
         for rank in self.world.neighbours:
             rows = sum(job.schedule.batch * ring_slots(job.schedule, rank) for job in jobs)
             for piece in self.placement.owned[rank]:

@@ -98,7 +98,8 @@ def _simulated(result: Result, path: Path) -> list[Path]:
         )
         logarithmic(panel, "xy", 2)
         panel.set(
-            title=machine + f", {result['ranks_a_host']} ranks a host" * bool(result["wires"][machine]), xlabel="ranks"
+            title=f"{machine}, {result['ranks_a_host']} ranks a host" if result["wires"][machine] else machine,
+            xlabel="ranks",
         )
     axes[0].set_ylabel("speed-up over one thread")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)

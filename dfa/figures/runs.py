@@ -20,7 +20,8 @@ def plot_runs(folders: Sequence[RunFolder], out: Path) -> list[Path]:
     made = [_curves(folders, out / "learning.png")]
     for index, folder in enumerate(folders):
         name = folder.path.resolve().name
-        name += f"-{index}" * any(other.path.resolve().name == name for other in folders[:index])
+        if any(other.path.resolve().name == name for other in folders[:index]):
+            name += f"-{index}"
         if (folder.path / SUMMARY).exists():
             made.append(_time_by_rank(folder.summary(), out / f"ranks-{name}.png"))
         if (folder.path / DIAGNOSTICS).exists():
@@ -70,7 +71,8 @@ def _curves(folders: Sequence[RunFolder], path: Path) -> Path:
         split = "val" if np.isfinite(columns["val_loss"]).all() else "train"
         quality = "accuracy" if np.isfinite(columns[f"{split}_accuracy"]).all() else "loss"
         score = columns[f"{split}_{quality}"] * (100 if quality == "accuracy" else 1)
-        label += f" (mean and range of {len(group)} seeds)" * (len(group) > 1)
+        if len(group) > 1:
+            label += f" (mean and range of {len(group)} seeds)"
         across = np.arange(1, epochs + 1), columns["train_seconds"].mean(axis=0).cumsum()
         for panel, (values, x) in zip(
             axes, [(v, x) for v in (score, columns["train_loss"]) for x in across], strict=True
@@ -78,7 +80,7 @@ def _curves(folders: Sequence[RunFolder], path: Path) -> Path:
             panel.plot(x, values.mean(axis=0), color=colour(index), label=label, marker="." if epochs < 40 else "")
             panel.fill_between(x, values.min(axis=0), values.max(axis=0), color=colour(index), alpha=0.2, linewidth=0)
         axes[0].set_ylabel(
-            f"{'validation' if split == 'val' else 'training'} {quality}" + " (%)" * (quality == "accuracy")
+            f"{'validation' if split == 'val' else 'training'} {quality}" + (" (%)" if quality == "accuracy" else "")
         )
     axes[2].set(ylabel="training loss", xlabel="epoch")
     axes[3].set_xlabel("seconds of training")
@@ -101,7 +103,7 @@ def _diagnostics(rows: list[Row], name: str, path: Path) -> Path:
                 *zip(*points, strict=True),
                 ".-",
                 color=colormaps["viridis"](layer / len(layers)),
-                label=f"layer {layer}" * named,
+                label=f"layer {layer}" if named else "",
             )
         panel.set(xlabel="epoch", ylabel=label, ylim=(0, None))
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))

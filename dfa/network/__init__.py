@@ -67,9 +67,8 @@ class Layer:
     def __str__(self) -> str:
         if not self.window:
             return str(self.width)
-        return f"conv{self.width}x{self.window.kernel[1]}" + f"-pool{self.window.pool[1]}" * (
-            self.kept < self.positions
-        )
+        pool = f"-pool{self.window.pool[1]}" if self.kept < self.positions else ""
+        return f"conv{self.width}x{self.window.kernel[1]}{pool}"
 
 
 @dataclass(frozen=True)

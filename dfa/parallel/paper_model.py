@@ -26,7 +26,7 @@ class Costs(NamedTuple):
 
     def totals(self) -> list[float]:
         """Each layer's whole cost. The helper's work counts with the last."""
-        return [sum(cost) + self.score * (index == self.network.last) for index, cost in enumerate(self.layers)]
+        return [sum(cost) + (self.score if index == self.network.last else 0) for index, cost in enumerate(self.layers)]
 
 
 class Prediction(NamedTuple):

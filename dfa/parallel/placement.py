@@ -48,14 +48,16 @@ class Placement:
                 parts.append(f"layer {piece.layer}[{piece.start}:{piece.stop}]")
             elif piece.layer == whole[0]:
                 parts.append(f"layers {whole[0]}-{whole[-1]}" if len(whole) > 1 else f"layer {piece.layer}")
-        return ", ".join(parts + ["helper"] * (rank == self.helper)) or "idle"
+        if rank == self.helper:
+            parts.append("helper")
+        return ", ".join(parts) or "idle"
 
 
 def estimated_costs(network: Network) -> list[float]:
     """Each layer's multiply-adds for one sample: forward, feedback and gradient, in whole vectors."""
     return [
         round_up(layer.width, LINE)
-        * ((2 * layer.inputs + LINE) * layer.positions + layer.kept * network.outputs * bool(layer.activation))
+        * ((2 * layer.inputs + LINE) * layer.positions + (layer.kept * network.outputs if layer.activation else 0))
         for layer in network.layers
     ]
 

@@ -127,7 +127,7 @@ class Schedule:
         pieces = self.placement.owned[rank]
         count = len(self.micro_rows)
         micros = even_parts(range(count), count)
-        scoring = [None] * (rank == self.placement.helper)
+        scoring = [None] if rank == self.placement.helper else []
         forward = [
             [Task("forward" if piece else "score", piece, micro) for piece in (*pieces, *scoring)] for micro in micros
         ]

@@ -44,6 +44,10 @@ class Progress:
     diagnostics: list[Row] = field(default_factory=list)
     best_epoch: int = 0
 
+    @property
+    def epochs_begun(self) -> int:
+        return len(self.rows) + 1 if self.epoch_steps else len(self.rows)
+
 
 def save_checkpoint(worker: Worker, names: list[str], folder: RunFolder, progress: Progress) -> None:
     world, home = worker.world, folder.path / "checkpoints"

@@ -28,7 +28,8 @@ class Console:
 
     def say(self, text: str) -> None:
         if self._speaks:
-            _write("\r\x1b[K" * self._live + _printable(text) + "\n")
+            clear_bar = "\r\x1b[K" if self._live else ""
+            _write(f"{clear_bar}{_printable(text)}\n")
             self._last = perf_counter()
 
     def header(self, run: Run) -> None:
@@ -45,9 +46,10 @@ class Console:
         )
         rule = f"{settings.rule} with {settings.feedback} B" if run.has_feedback else settings.rule
         rates = sorted(set(settings.lr or ()))
-        rate = f"{rates[0]:.3g}" + f" to {rates[-1]:.3g}" * (len(rates) > 1)
-        pipeline = f", {len(schedule.micro_rows)} micro-batches" * (settings.micro_batches > 1)
-        pipeline += f", delay {settings.delay}" * (settings.delay > 0)
+        rate = f"{rates[0]:.3g} to {rates[-1]:.3g}" if len(rates) > 1 else f"{rates[0]:.3g}"
+        pipeline = f", {len(schedule.micro_rows)} micro-batches" if settings.micro_batches > 1 else ""
+        if settings.delay:
+            pipeline += f", delay {settings.delay}"
         self.say(
             f"rule     {rule}, {settings.optimizer} at {rate} ({settings.lr_schedule}), "
             f"batch {schedule.batch}{pipeline}"
@@ -57,7 +59,7 @@ class Console:
             self.say(f"device   {device}")
         if rounded := run.training.learning.rounded:
             slow = not all(world.gather_all(worker.device.has_bf16))
-            warning = ". This device has no bf16 instructions, so float32 would be faster" * slow
+            warning = ". This device has no bf16 instructions, so float32 would be faster" if slow else ""
             self.say(f"bf16     in {len(rounded)} of {_count(len(network.layers), 'layer')}{warning}")
         elif worker.device.rounds:
             self.say("bf16     in no layer: none would gain from it")
@@ -75,7 +77,9 @@ class Console:
     def plan(self, costs: Costs, placement: Placement) -> None:
         self.say(f"network  {costs.network}, {costs.network.parameters:,} parameters")
         for rank, pieces in enumerate(placement.owned):
-            seconds = sum(sum(costs.of(piece)) for piece in pieces) + costs.score * (rank == placement.helper)
+            seconds = sum(sum(costs.of(piece)) for piece in pieces)
+            if rank == placement.helper:
+                seconds += costs.score
             self.say(f"rank {rank:<3} {seconds * 1e6:10,.1f} µs a step  {placement.describe(rank)}")
         self.say(f"the paper's model predicts a speed-up of {paper_model(costs, placement).speedup:.2f}x")
 
@@ -137,4 +141,4 @@ def _printable(text: str) -> str:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

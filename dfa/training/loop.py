@@ -142,8 +142,13 @@ class Loop:
 
     def _run_leg(self, left: range, may_trace: bool) -> range:
         settings, sweep = self._run.settings, self._run.training
-        traced = settings.trace * may_trace
-        leg = left[: STEPS_A_DELAY * settings.delay or traced or min(self._leg, sweep.longest_leg)]
+        traced = settings.trace if may_trace else 0
+        if settings.delay:
+            leg = left[: STEPS_A_DELAY * settings.delay]
+        elif traced:
+            leg = left[:traced]
+        else:
+            leg = left[: min(self._leg, sweep.longest_leg)]
         if traced:
             trace = traced_leg(self._run.worker, sweep, leg, traced)
             self._world.attempt(partial(write_text, self._folder.path / TRACE, trace), [0])

@@ -128,7 +128,7 @@ class Run:
             Job(schedule, data.training_rows, learning, keeps_outputs=data.encoding.targets.labels is not None),
             Job.forward(network, placement, scored_rows, scored=True),
         ]
-        for rule in [settings.rule, "backprop"] * settings.diagnostics:
+        for rule in [settings.rule, "backprop"] if settings.diagnostics else []:
             jobs.append(Job(replace(schedule, rule=rule, micro_batches=1, delay=0), outline.batch))
         jobs = [job._replace(late_offsets=outline.zeros.late_offsets) for job in jobs]
         worker = Worker(world, outline.device, jobs, data.encoding.device_scaling, settings.transport)

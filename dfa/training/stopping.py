@@ -17,7 +17,9 @@ class Stopping:
         """The last that was caught."""
 
     def reason(self) -> int:
-        return self.signal or OUT_OF_TIME * (perf_counter() > self._deadline)
+        if self.signal:
+            return self.signal
+        return OUT_OF_TIME if perf_counter() > self._deadline else 0
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:

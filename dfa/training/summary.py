@@ -18,7 +18,8 @@ def summarise(run: Run, loop: Loop, validation: Row, test: Row, warnings: list[s
     # Forward and update work share launches, so the time spent computing is split as their costs are.
     costs = [run.costs.of(piece) for piece in placement.owned[world.rank]]
     backward = sum(cost.backward + cost.update for cost in costs)
-    update = backward and backward / (sum(map(sum, costs)) + run.costs.score * run.worker.is_helper)
+    scoring = run.costs.score if run.worker.is_helper else 0
+    update = backward / (sum(map(sum, costs)) + scoring) if backward else 0
     own = {
         "rank": world.rank,
         "owns": placement.describe(world.rank),

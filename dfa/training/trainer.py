@@ -69,7 +69,7 @@ def resume(world: World, path: str, changes: Mapping[str, Any], console: Console
         world.attempt(lambda: stack.enter_context(folder.lock()), [0])
         checkpoint = world.attempt(lambda: Checkpoint.latest(folder), [0])
         saved = world.from_root(lambda: checkpoint and checkpoint.progress)
-        if saved and len(saved.rows) + bool(saved.epoch_steps) > (settings.epochs or 0):
+        if saved and saved.epochs_begun > (settings.epochs or 0):
             raise SharedError(f"{path} has already trained more than {settings.epochs} epochs")
         run = Run.build(world, settings, console, hooks.loader, checkpoint)
         progress = saved or Progress(*run.fingerprint)

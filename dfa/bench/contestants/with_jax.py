@@ -32,7 +32,7 @@ class Jax(Contestant):
             (jnp.array(w), jnp.zeros(layer.width))
             for w, layer in zip(laid_out, task.workload.network.layers, strict=True)
         ]
-        moments = [jax.tree.map(jnp.zeros_like, params) for _ in range(2 * (task.workload.optimizer == "adam"))]
+        moments = [jax.tree.map(jnp.zeros_like, params) for _ in range(2 if task.workload.optimizer == "adam" else 0)]
         self._state = params, moments, jnp.zeros(())
         self._feedback = [jnp.array(matrix.T) for matrix in task.feedback()]
         self._inputs = task.scaled(task.images)

@@ -38,11 +38,9 @@ class CpuDevice(OpenclDevice):
         self.has_bf16 = (
             self.rounds and is_pocl(device) and self._shape.width == 16 and machine.has_feature("avx512_bf16")
         )
-        matmuls = [
-            *["cpu_bf16.cl"] * self.rounds,
-            "cpu_matmul.cl",
-            *["cpu_zeros.cl", "cpu_sparse.cl"] * self.skips_zeros,
-        ]
+        matmuls = ["cpu_bf16.cl", "cpu_matmul.cl"] if self.rounds else ["cpu_matmul.cl"]
+        if self.skips_zeros:
+            matmuls += ["cpu_zeros.cl", "cpu_sparse.cl"]
         self._records: list[tuple[int, ...]] = []
         self._team_buffer = self._wrap(self._team_lines, cl.mem_flags.READ_WRITE)
         self._clock = np.zeros(3, np.int64)  # ticks in all, copying mail, and waiting for it
@@ -90,7 +88,7 @@ class CpuDevice(OpenclDevice):
         """A thread gathers samples faster than it could fetch them from another. A large batch goes block by block."""
         if batch * inputs > 1 << 15:
             return 0
-        return self.threads if len({panel.lane for panel in panels}) > 1 else 1
+        return self.threads if len({panel.thread for panel in panels}) > 1 else 1
 
     def images_at_once(self, numbers: int) -> int:
         return self.threads * max(1, LEFT_BLOCK // numbers)
@@ -115,8 +113,8 @@ class CpuDevice(OpenclDevice):
         records, first = self._planner.plan(todo), len(self._records)
         self._records += [record.flat() for record in records]
         self._renew_tables()
-        lanes = 1 + max((record.lane for record in records), default=0)
-        return self._program(range(first, len(self._records)), batch, lanes)
+        threads = 1 + max((record.thread for record in records), default=0)
+        return self._program(range(first, len(self._records)), batch, threads)
 
     def _set_arguments(self) -> None:
         if self._tables is None:
@@ -124,7 +122,7 @@ class CpuDevice(OpenclDevice):
             self._kernel.set_arg(9, self._record_buffer)
         super()._set_arguments()
 
-    def _program(self, records: range, batch: int, lanes: int) -> Program:
+    def _program(self, records: range, batch: int, threads: int) -> Program:
         kernel, queue, launch = self._kernel, self._queue, cl.enqueue_nd_range_kernel
         first, end = records.start, records.stop
 
@@ -135,11 +133,11 @@ class CpuDevice(OpenclDevice):
                 kernel,
                 pack_launch(first, end, batch, *self._pass, first_tick, end_tick, first_step, end_step, 0),
             )
-            size = min(lanes, self._team.size)
+            size = min(threads, self._team.size)
             if size > 1:
                 self._team_lines.fill(0)
             # Short launches and lone ones say nothing about the cores that a team would get.
-            with self._team if lanes == self.threads > 1 and end_tick - first_tick > 4 else nullcontext():
+            with self._team if threads == self.threads > 1 and end_tick - first_tick > 4 else nullcontext():
                 launch(queue, kernel, (size,), (1,))
                 queue.finish()
 

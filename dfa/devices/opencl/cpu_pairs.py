@@ -1,4 +1,4 @@
-"""Rounds a matmul's operands to bf16, two terms to a word, in a lane's own room."""
+"""Rounds a matmul's operands to bf16, two terms to a word, in a thread's own room."""
 
 from dfa.basics.parts import LINE, ceil_div, round_up, row_stride
 from dfa.devices.memory import Arena, View

@@ -1,4 +1,4 @@
-"""Cuts each lane's work into blocks that fit a CPU's caches, as the records that the kernel walks."""
+"""Cuts each thread's work into blocks that fit a CPU's caches, as the records that the kernel walks."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ TILE_ROWS = 48
 """A multiple of every tile's height, and of the cache line."""
 
 
-class Piece(NamedTuple):
+class Chunk(NamedTuple):
     order: tuple[int, int, int]
     """How many rows of the weights it gets through (-1 for feedback), its block of the batch, and its panel."""
     records: list[Record]
@@ -38,13 +38,13 @@ class Piece(NamedTuple):
 class Planner:
     def __init__(self, shape: CpuShape, encoder: Encoder, arena: Arena, rounds: bool) -> None:
         self._shape, self._encoder = shape, encoder
-        # Each lane's room for transposing. Its pages cost nothing until they are touched.
+        # Each thread's room for transposing. Its pages cost nothing until they are touched.
         widest = max((len(tensor.whole.columns) for tensor in arena.tensors), default=0)
         size = max(4 * LEFT_BLOCK, (widest + LINE) * shape.panel * shape.width)
-        self._scratch = [arena.tensor(1, [size]) for _ in range(shape.lanes)]
+        self._scratch = [arena.tensor(1, [size]) for _ in range(shape.threads)]
         self._gathering = {
-            (lane, turned): arena.tensor(1, [20 * LEFT_BLOCK])
-            for lane in range(shape.lanes)
+            (thread, turned): arena.tensor(1, [20 * LEFT_BLOCK])
+            for thread in range(shape.threads)
             for turned in (False, True)
         }
         # For bf16: the same for a left-hand matrix in pairs, and room for a right-hand one.
@@ -53,44 +53,47 @@ class Planner:
         self._paired_right = [arena.tensor(1, [size]) for _ in self._scratch if rounds]
 
     def plan(self, ops: Sequence[Op]) -> list[Record]:
-        """A lane gathers its own copy of the next batch without waiting for the others to end the last step."""
+        """A thread gathers its own copy of the next batch without waiting for the others to end the last step."""
         own = [op for op in ops if gathers_own_batch(op)]
         records = [record for op in own for record in self._records(shares(op, self._shape))]
         for stage in stages([op for op in ops if op not in own], self._shape):
-            records += [Record(Kind.MEET), *(record for group in stage for record in self._records(group))]
-        if not any(record.lane for record in records):
-            records = [record for record in records if record.kind != Kind.MEET]
+            records += [Record(Kind.BARRIER), *(record for group in stage for record in self._records(group))]
+        if not any(record.thread for record in records):
+            records = [record for record in records if record.kind != Kind.BARRIER]
         return self._with_prefetches(records)
 
     def _records(self, group: list[Share]) -> list[Record]:
-        pieces = sorted(
-            ((lane, piece) for lane, op in group for piece in self._pieces(op, lane)), key=lambda p: (p[0], p[1].order)
+        chunks = sorted(
+            ((thread, chunk) for thread, op in group for chunk in self._chunks(op, thread)),
+            key=lambda p: (p[0], p[1].order),
         )
-        runs = [[record._replace(lane=lane) for record in piece.records] for lane, piece in pieces if piece.records]
+        runs = [
+            [record._replace(thread=thread) for record in chunk.records] for thread, chunk in chunks if chunk.records
+        ]
         for run, following in pairwise(runs):
-            if _rides(run, following):
-                run[0] = run[0]._replace(depth=1)
+            if _can_fuse(run, following):
+                run[0] = run[0]._replace(fuses_next=True)
         return [record for run in runs for record in run]
 
-    def _pieces(self, op: Op, lane: int) -> Iterator[Piece]:
+    def _chunks(self, op: Op, thread: int) -> Iterator[Chunk]:
         if isinstance(op, Matmul):
-            op = replace(op, a=Arena.copy_of(op.a, lane))
+            op = replace(op, a=Arena.copy_of(op.a, thread))
             panels = [block.columns for block in op.panelled.blocks()]
             # A lone sample takes any width at once.
             if op.a.shape[0] > 1 or op.a.transposed or op.rounded or not op.start:
                 panels = [tile for columns in panels for tile in self._shape.tiles(columns)]
             yield from (self._gradient if op.a.transposed else self._forward if op.start else self._feedback)(
-                op, lane, panels
+                op, thread, panels
             )
         else:
             record = self._encoder.encode(
-                replace(op, out=Arena.copy_of(op.out, lane)) if isinstance(op, Gather) else op
+                replace(op, out=Arena.copy_of(op.out, thread)) if isinstance(op, Gather) else op
             )
-            yield Piece(
-                (0, 0, 0), [record._replace(b=Operand.of(self._scratch[lane])) if isinstance(op, Score) else record]
+            yield Chunk(
+                (0, 0, 0), [record._replace(b=Operand.of(self._scratch[thread])) if isinstance(op, Score) else record]
             )
 
-    def _forward(self, op: Matmul, lane: int, panels: list[range]) -> Iterator[Piece]:
+    def _forward(self, op: Matmul, thread: int, panels: list[range]) -> Iterator[Chunk]:
         height, depth = op.a.shape
         for terms in [range(depth)] if op.a.tensor.window and height > depth else _depth_blocks(depth):
             start = op.start if terms.start == 0 else op.out
@@ -99,14 +102,14 @@ class Planner:
             blocked = op.scaling or op.rounded or (len(panels) > 1 and height > 128 and not op.a.tensor.window)
             for rows in _row_blocks(height, len(terms), op) if blocked else [range(height)]:
                 block = deep.cut(rows, None)
-                gathered, gathering = self._gathered(block.a, op, lane)
-                block, pairing = self._left_paired(replace(block, a=gathered), op, lane)
-                yield Piece((terms.stop, rows.start, -1), gathering + pairing)
-                fetches = self._shape.lanes > 1 and op.a.tensor.copies == 1 and len(terms) == depth
-                for group, records in self._by_panels(block, lane, panels, fetches):
-                    yield Piece((terms.stop, rows.start, group[-1].start), records)  # after its panels' update
+                gathered, gathering = self._gathered(block.a, op, thread)
+                block, pairing = self._left_paired(replace(block, a=gathered), op, thread)
+                yield Chunk((terms.stop, rows.start, -1), gathering + pairing)
+                fetches = self._shape.threads > 1 and op.a.tensor.copies == 1 and len(terms) == depth
+                for group, records in self._by_panels(block, thread, panels, fetches):
+                    yield Chunk((terms.stop, rows.start, group[-1].start), records)  # after its panels' update
 
-    def _gradient(self, op: Matmul, lane: int, panels: list[range]) -> Iterator[Piece]:
+    def _gradient(self, op: Matmul, thread: int, panels: list[range]) -> Iterator[Chunk]:
         """A very tall batch is added up in parts that fit the caches. The order of the sum is the same."""
         batch, room = op.a.shape[1], op.finish.room if isinstance(op.finish, Optimize) else op.out
         parts = even_parts(
@@ -116,15 +119,15 @@ class Planner:
             part = replace(op, a=op.a.cut(None, rows), b=op.b.cut(rows), start=room if rows.start else op.start)
             yield from self._gradient_part(
                 replace(part, out=room, finish=None, last_term=None) if turn and room else part,
-                lane,
+                thread,
                 panels,
                 turn,
                 len(parts[0]),
             )
 
     def _gradient_part(
-        self, op: Matmul, lane: int, panels: list[range], turn: int, block_depth: int
-    ) -> Iterator[Piece]:
+        self, op: Matmul, thread: int, panels: list[range], turn: int, block_depth: int
+    ) -> Iterator[Chunk]:
         """Reading a tall batch down its columns overflows the L1 cache, so it is transposed once for all panels."""
         height, batch = op.a.shape
         packs = (
@@ -137,24 +140,24 @@ class Planner:
             for part in _row_blocks(len(outer), block_depth, op) if packs or op.scaling else [range(len(outer))]:
                 rows = outer[part.start : part.stop]
                 block = op.cut(rows, None)
-                inputs, preparing = self._gathered(block.a.T, op, lane)
+                inputs, preparing = self._gathered(block.a.T, op, thread)
                 block = replace(block, a=inputs.T)
                 if packs:
-                    block = replace(block, a=Arena.overlay(self._scratch[lane], len(rows), batch, row_stride(batch)))
+                    block = replace(block, a=Arena.overlay(self._scratch[thread], len(rows), batch, row_stride(batch)))
                     turned = [each._replace(kind=Kind.GATHER_TURNED, out=Operand.of(block.a)) for each in preparing]
                     preparing = turned or [*_transposes(inputs, block.a, op.lag)]
                 reached = rows.stop if height > 1 else 0
-                block, pairing = self._left_paired(block, op, lane)
-                yield Piece((reached, turn, -1), preparing + pairing)
-                for group, records in self._by_panels(block, lane, panels):
-                    yield Piece((reached, turn, group[0].start), records)
+                block, pairing = self._left_paired(block, op, thread)
+                yield Chunk((reached, turn, -1), preparing + pairing)
+                for group, records in self._by_panels(block, thread, panels):
+                    yield Chunk((reached, turn, group[0].start), records)
 
     def _by_panels(
-        self, op: Matmul, lane: int, panels: list[range], fetches: bool = False
+        self, op: Matmul, thread: int, panels: list[range], fetches: bool = False
     ) -> Iterator[tuple[list[range], list[Record]]]:
         """A record for each panel. Where the sparse matmul could do several at once, one more heads them."""
         if op.rounded:
-            yield from (([panel], self._with_right_paired(op.cut(None, panel), lane)) for panel in panels)
+            yield from (([panel], self._with_right_paired(op.cut(None, panel), thread)) for panel in panels)
             return
         records = [self._encoder.encode(op.cut(None, panel)) for panel in panels]
         if fetches:
@@ -174,60 +177,64 @@ class Planner:
         parts = even_parts(range(joined), ceil_div(joined, self._shape.sparse_panels if skips else 1))
         for part in [*parts, *(range(i, i + 1) for i in range(joined, len(panels)))]:
             wide = sum(len(panels[index]) for index in part) > 2 * self._shape.width
-            head = [Record(Kind.SPARSE, op.lag, columns=len(part))] * (skips and wide)
+            head = [Record(Kind.SPARSE, op.lag, columns=len(part))] if skips and wide else []
             yield panels[part.start : part.stop], head + records[part.start : part.stop]
 
-    def _gathered(self, samples: View, op: Matmul, lane: int) -> tuple[View, list[Record]]:
+    def _gathered(self, samples: View, op: Matmul, thread: int) -> tuple[View, list[Record]]:
         """Where a block of a matmul's `a` can be read, and what puts it there."""
         if not op.scaling:
             return samples, []
-        room = Arena.overlay(self._gathering[lane, op.a.transposed], *samples.shape, row_stride(samples.shape[1]))
+        room = Arena.overlay(self._gathering[thread, op.a.transposed], *samples.shape, row_stride(samples.shape[1]))
         return room, [
             self._encoder.encode(Gather(room, op.scaling.cut(None, samples.columns), samples=samples.rows, lag=op.lag))
         ]
 
-    def _feedback(self, op: Matmul, lane: int, panels: list[range]) -> Iterator[Piece]:
+    def _feedback(self, op: Matmul, thread: int, panels: list[range]) -> Iterator[Chunk]:
         """Each block of rows transposes `b` again, so there are blocks only to fit bf16's room, and they are large."""
         height, depth = op.a.shape
         for rows in _row_blocks(height, depth // 8 + LINE, op) if op.rounded else [range(height)]:
-            block, pairing = self._left_paired(op.cut(rows, None), op, lane)
-            yield Piece((-1, rows.start, -1), pairing)
+            block, pairing = self._left_paired(op.cut(rows, None), op, thread)
+            yield Chunk((-1, rows.start, -1), pairing)
             for panel in panels:
                 part, packing = block.cut(None, panel), []
                 if part.b.transposed:
-                    packed = Arena.overlay(self._scratch[lane], *part.b.shape, round_up(len(panel), self._shape.width))
+                    packed = Arena.overlay(
+                        self._scratch[thread], *part.b.shape, round_up(len(panel), self._shape.width)
+                    )
                     packing = list(_transposes(part.b.T, packed, op.lag))
                     part = replace(part, b=packed)
-                yield Piece((-1, rows.start, panel.start), packing + self._with_right_paired(part, lane))
+                yield Chunk((-1, rows.start, panel.start), packing + self._with_right_paired(part, thread))
 
-    def _left_paired(self, block: Matmul, op: Matmul, lane: int) -> tuple[Matmul, list[Record]]:
+    def _left_paired(self, block: Matmul, op: Matmul, thread: int) -> tuple[Matmul, list[Record]]:
         """A block of `op` with its `a` ready for bf16, if it is rounded, and what makes that."""
         if not op.rounded:
             return block, []
-        words, records = paired_left(block.a, self._paired_left[lane, op.a.transposed], op.lag)
+        words, records = paired_left(block.a, self._paired_left[thread, op.a.transposed], op.lag)
         return replace(block, a=words), records
 
-    def _with_right_paired(self, panel: Matmul, lane: int) -> list[Record]:
-        words, records = paired_right(panel.b, self._paired_right[lane], panel.lag) if panel.rounded else (panel.b, [])
+    def _with_right_paired(self, panel: Matmul, thread: int) -> list[Record]:
+        words, records = (
+            paired_right(panel.b, self._paired_right[thread], panel.lag) if panel.rounded else (panel.b, [])
+        )
         return [*records, self._encoder.encode(replace(panel, b=words))]
 
     def _with_prefetches(self, records: list[Record]) -> list[Record]:
-        """While a matmul runs, it fetches the panel that its lane needs next."""
+        """While a matmul runs, it fetches the panel that its thread needs next."""
         following: dict[int, Record] = {}
-        for index in [*reversed(range(len(records)))] * 2:
+        for index in [*reversed(range(len(records)))] * 2:  # twice, since a tick's last matmul precedes its first
             record = records[index]
             if record.kind != Kind.MATMUL:
                 continue
-            if record.lane in following and record.next_offset != FETCH_A:
-                ahead = following[record.lane]
+            if record.thread in following and record.next_offset != FETCH_A:
+                ahead = following[record.thread]
                 size = ahead.depth * ahead.b.stride * 64 // self._shape.line
                 turns = ceil_div(record.rows, 6) * record.depth
                 records[index] = record._replace(next_offset=ahead.b.offset, next_stride=min(64, ceil_div(size, turns)))
-            following[record.lane] = record
+            following[record.thread] = record
         return records
 
 
-def _rides(gradient: list[Record], row: list[Record]) -> bool:
+def _can_fuse(gradient: list[Record], row: list[Record]) -> bool:
     """Whether a sparse gradient can do the next matmuls too, while the weights that they read are in its registers."""
     return (
         gradient[0].kind == row[0].kind == Kind.SPARSE
@@ -242,7 +249,8 @@ def _depth_blocks(rows: int) -> list[range]:
 
 
 def _row_blocks(rows: int, depth: int, op: Matmul) -> list[range]:
-    return even_parts(range(rows), ceil_div(rows * depth, LEFT_BLOCK * (1 + op.rounded)), TILE_ROWS)
+    block = 2 * LEFT_BLOCK if op.rounded else LEFT_BLOCK  # bf16 takes half the room
+    return even_parts(range(rows), ceil_div(rows * depth, block), TILE_ROWS)
 
 
 def _transposes(source: View, out: View, lag: int) -> Iterator[Record]:

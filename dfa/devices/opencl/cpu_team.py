@@ -9,7 +9,7 @@ _LONGEST_WAIT = 16  # windows
 class Team:
     """Threads that meet every few microseconds crawl when another program takes one's core, so the team then shrinks.
 
-    The lanes stay as they are and the members share them out, so the results do not change. One stall may be
+    The plan keeps its threads, and the members share their work out, so the results do not change. One stall may be
     chance, so it takes two in a row. The full team is tried again after a while, which grows if that fails.
     """
 

@@ -1,8 +1,8 @@
-"""Shares operations among a CPU's threads, called lanes, and finds where the lanes must meet.
+"""Shares operations among a CPU's threads, and finds where they need a barrier.
 
-A lane owns some panels of each weight matrix, which therefore stay in its cache. Where the batch
-outweighs the weights, lanes take rows instead. Small operations stay on lane 0. In a small network, lane 1
-takes the whole first layer instead, and relays the batch to lane 0 in parts.
+A thread owns some panels of each weight matrix, which therefore stay in its cache. Where the batch
+outweighs the weights, threads take rows instead. Small operations stay on thread 0. In a small network, thread 1
+takes the whole first layer instead, and relays the batch to thread 0 in parts.
 """
 
 from __future__ import annotations
@@ -19,13 +19,13 @@ from dfa.devices.memory import Panel, Tensor, View
 from dfa.devices.ops import AddWinners, Dropout, Exchange, Gather, GatherImages, Matmul, Op, RowOp, Score, Settle
 from dfa.network import Network
 
-WORTH_A_LANE = 110_000
-"""Multiply-adds that repay the cost of moving a lane's results to another core."""
+WORTH_A_THREAD = 110_000
+"""Multiply-adds that repay the cost of moving a thread's results to another core."""
 STAYS_IN_CACHE = 1 << 17
-"""Numbers of a lane's weights that the L2 cache keeps from one step to the next."""
+"""Numbers of a thread's weights that the L2 cache keeps from one step to the next."""
 
 Share = tuple[int, Op]
-"""A lane, and its part of an operation."""
+"""A thread, and its part of an operation."""
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,12 @@ class CpuShape:
     """Vectors across a register tile."""
     line: int
     """Numbers in a cache line."""
-    lanes: int
+    threads: int
 
     @staticmethod
-    def of(vector_bytes: int, itemsize: int, lanes: int) -> CpuShape:
+    def of(vector_bytes: int, itemsize: int, threads: int) -> CpuShape:
         # AVX2 has 16 registers. AVX-512 and NEON have 32.
-        return CpuShape(vector_bytes // itemsize, 2 if vector_bytes == 32 else 4, 64 // itemsize, lanes)
+        return CpuShape(vector_bytes // itemsize, 2 if vector_bytes == 32 else 4, 64 // itemsize, threads)
 
     @property
     def skips_zeros(self) -> bool:
@@ -54,20 +54,20 @@ class CpuShape:
         return 7 if self.panel == 2 else 2
 
     def sharers(self, work: int) -> int:
-        return max(1, min(self.lanes, work // WORTH_A_LANE))
+        return max(1, min(self.threads, work // WORTH_A_THREAD))
 
     def panels(self, inputs: int, width: int, batch: int) -> list[Panel]:
-        return [panel for lane, share in self._owned(inputs, width, batch) for panel in self.panels_of(lane, share)]
+        return [panel for thread, share in self._owned(inputs, width, batch) for panel in self.panels_of(thread, share)]
 
-    def panels_of(self, lane: int, columns: range) -> list[Panel]:
-        return [Panel(len(panel), round_up(len(panel), self.width), lane) for panel in self.tiles(columns)]
+    def panels_of(self, thread: int, columns: range) -> list[Panel]:
+        return [Panel(len(panel), round_up(len(panel), self.width), thread) for panel in self.tiles(columns)]
 
     def relays(self, network: Network, batch: int, filled: float) -> bool:
-        """When the later layers are too small to share, a second lane would idle through all of them."""
+        """When the later layers are too small to share, a second thread would idle through all of them."""
         first, *later = (layer.inputs * round_up(layer.width, LINE) for layer in network.layers)
         work = first * (min(1, 2 * filled) if self.skips_zeros else 1)
         return (
-            self.lanes == 2
+            self.threads == 2
             and batch >= 32
             and not network.layers[0].window
             and all(self.sharers(batch * size) == 1 for size in later)
@@ -75,16 +75,20 @@ class CpuShape:
         )
 
     def serving_panels(self, inputs: int, width: int, batch: int) -> list[Panel]:
-        """Sharing such weights costs nothing, so lanes take a tall batch by rows. A lone sample wants long rows."""
+        """Sharing such weights costs nothing, so threads take a tall batch by rows. A lone sample wants long rows."""
         if batch > 1:
             return self.panels(inputs, width, batch if batch < 100 else sys.maxsize)
-        return [Panel(len(share), round_up(len(share), LINE), lane) for lane, share in self._owned(inputs, width, 1)]
+        return [
+            Panel(len(share), round_up(len(share), LINE), thread) for thread, share in self._owned(inputs, width, 1)
+        ]
 
     def _owned(self, inputs: int, width: int, batch: int) -> Iterator[tuple[int, range]]:
-        """Each lane's columns. Lane 0 has odd jobs too, so it gets one of the smaller shares."""
-        lanes = self.sharers((batch + 8) * inputs * width)
-        most = max(1, min(ceil_div(width, self.line), lanes * width // batch))
-        owners = max(count for count in range(1, lanes + 1) if count <= most and lanes - lanes % count >= 0.8 * lanes)
+        """Each thread's columns. Thread 0 has odd jobs too, so it gets one of the smaller shares."""
+        threads = self.sharers((batch + 8) * inputs * width)
+        most = max(1, min(ceil_div(width, self.line), threads * width // batch))
+        owners = max(
+            count for count in range(1, threads + 1) if count <= most and threads - threads % count >= 0.8 * threads
+        )
         return zip(reversed(range(owners)), even_parts(range(width), owners, self.line), strict=True)
 
     def tiles(self, columns: range) -> list[range]:
@@ -92,8 +96,8 @@ class CpuShape:
 
 
 def gathers_own_batch(op: Op) -> bool:
-    """Whether each lane that reads the batch gathers one for itself."""
-    return isinstance(op, Gather) and (op.out.tensor.copies > 1 or op.out.tensor.blocks[0].lane > 0)
+    """Whether each thread that reads the batch gathers one for itself."""
+    return isinstance(op, Gather) and (op.out.tensor.copies > 1 or op.out.tensor.blocks[0].thread > 0)
 
 
 def shares(op: Op, shape: CpuShape) -> list[Share]:
@@ -101,21 +105,26 @@ def shares(op: Op, shape: CpuShape) -> list[Share]:
         case Matmul():
             return list(_matmul_shares(op, shape))
         case Gather() if gathers_own_batch(op):
-            return [(op.out.tensor.blocks[0].lane + copy, op) for copy in range(op.out.tensor.copies)]
-        case Dropout() if any(block.lane for block in op.slope.tensor.blocks):
-            return [(next(op.slope.blocks()).lane, op)]
+            return [(op.out.tensor.blocks[0].thread + copy, op) for copy in range(op.out.tensor.copies)]
+        case Dropout() if any(block.thread for block in op.slope.tensor.blocks):
+            return [(next(op.slope.blocks()).thread, op)]
         case AddWinners():
-            lanes = shape.sharers(math.prod(op.delta.shape) * op.patches.shape[1])
-            return [(lane, op.part(share)) for lane, share in enumerate(even_parts(range(len(op.sums.rows)), lanes))]
+            threads = shape.sharers(math.prod(op.delta.shape) * op.patches.shape[1])
+            return [
+                (thread, op.part(share)) for thread, share in enumerate(even_parts(range(len(op.sums.rows)), threads))
+            ]
         case Settle():
             parts = even_parts(range(len(op.out.rows)), shape.sharers(math.prod(op.out.shape) * 60))
-            return [(lane, op.cut(rows, block.columns)) for lane, rows in enumerate(parts) for block in op.out.blocks()]
+            return [
+                (thread, op.cut(rows, block.columns)) for thread, rows in enumerate(parts) for block in op.out.blocks()
+            ]
         case RowOp():
             rows, columns = max((view.shape for view in op.reads() + op.writes()), key=math.prod)
-            lanes = shape.sharers(rows * round_up(columns, LINE) * (40 if isinstance(op, Score) else 12))
+            threads = shape.sharers(rows * round_up(columns, LINE) * (40 if isinstance(op, Score) else 12))
             unit = 8 if rows == len(op.samples) else 1
             return [
-                (lane, op.part(share)) for lane, share in enumerate(even_parts(range(len(op.samples)), lanes, unit))
+                (thread, op.part(share))
+                for thread, share in enumerate(even_parts(range(len(op.samples)), threads, unit))
             ]
     return [(0, op)]
 
@@ -124,10 +133,10 @@ def _matmul_shares(op: Matmul, shape: CpuShape) -> Iterator[Share]:
     rows, columns = op.out.shape
     owned: dict[int, range] = {}
     for block in op.panelled.blocks():
-        owned[block.lane] = range(owned.get(block.lane, block.columns).start, block.columns.stop)
-    lanes = shape.sharers(rows * op.a.shape[1] * round_up(columns, LINE)) if 0 in owned else 1
+        owned[block.thread] = range(owned.get(block.thread, block.columns).start, block.columns.stop)
+    threads = shape.sharers(rows * op.a.shape[1] * round_up(columns, LINE)) if 0 in owned else 1
     for owner, panels in owned.items():
-        for turn, share in enumerate(even_parts(range(rows), max(1, lanes // len(owned)), 8)):
+        for turn, share in enumerate(even_parts(range(rows), max(1, threads // len(owned)), 8)):
             yield turn * len(owned) + owner, op.cut(share, panels)
 
 
@@ -135,16 +144,16 @@ class _Touch(NamedTuple):
     view: View
     slot: int
     writes: bool
-    lane: int
+    thread: int
 
     def clashes(self, other: _Touch) -> bool:
-        if self.view.tensor.copies > 1 and self.lane != other.lane:
+        if self.view.tensor.copies > 1 and self.thread != other.thread:
             return False
         return (self.writes or other.writes) and self.slot == other.slot and self.view.overlaps(other.view)
 
 
 def stages(ops: Sequence[Op], shape: CpuShape) -> list[list[list[Share]]]:
-    """Groups of shares, in stages with a meeting after each.
+    """Groups of shares, in stages with a barrier after each.
 
     Each group goes to the earliest stage that its inputs allow. So the updates of small layers,
     which in DFA wait for nothing but the error, run beside those of the large ones.
@@ -154,13 +163,13 @@ def stages(ops: Sequence[Op], shape: CpuShape) -> list[list[list[Share]]]:
     floor, relayed = 0, dict[Tensor, int]()
     for group in _groups(ops, shape):
         touches = [
-            _Touch(view.tensor.base.whole if view.tensor.base else view, op.lag % view.tensor.slots, writes, lane)
-            for lane, op in group
+            _Touch(view.tensor.base.whole if view.tensor.base else view, op.lag % view.tensor.slots, writes, thread)
+            for thread, op in group
             for views, writes in ((op.reads(), False), (op.writes(), True))
             for view in views
-        ] if shape.lanes > 1 else []  # fmt: skip
+        ] if shape.threads > 1 else []  # fmt: skip
         waits = [
-            stage + (old.lane != new.lane)
+            stage if old.thread == new.thread else stage + 1
             for new in touches
             for old, stage in history[new.view.tensor]
             if new.clashes(old)
@@ -168,8 +177,8 @@ def stages(ops: Sequence[Op], shape: CpuShape) -> list[list[list[Share]]]:
         if isinstance(group[0][1], Exchange):  # mail keeps its place in the order
             floor = max(0, len(result) - 1, *waits)
         stage, first = max([floor, *waits]), group[0][1]
-        if isinstance(first, Matmul) and first.start and not first.a.transposed and all(lane for lane, _ in group):
-            # Lane 0 starts on one part of a relayed batch while the next is made.
+        if isinstance(first, Matmul) and first.start and not first.a.transposed and all(thread for thread, _ in group):
+            # Thread 0 starts on one part of a relayed batch while the next is made.
             stage = relayed[first.out.tensor] = max(stage, relayed.get(first.out.tensor, -1) + 1)
         result += [[] for _ in range(stage + 1 - len(result))]
         result[stage].append(group)
@@ -186,14 +195,14 @@ def _groups(ops: Sequence[Op], shape: CpuShape) -> list[list[Share]]:
         if isinstance(op, Matmul) and op.a.transposed
         for view in op.writes()
     )
-    fuse = stepped > STAYS_IN_CACHE * shape.lanes
+    fuse = stepped > STAYS_IN_CACHE * shape.threads
     groups: list[list[Share]] = []
     members: list[Matmul] = []
     for op in sorted(
         ops, key=lambda op: not isinstance(op, Gather | GatherImages)
     ):  # a gather needs nothing, and would split a group
         parts = shares(op, shape)
-        if not (isinstance(op, Matmul) and len(parts) == len({block.lane for block in op.panelled.blocks()})):
+        if not (isinstance(op, Matmul) and len(parts) == len({block.thread for block in op.panelled.blocks()})):
             members = []
             groups.append(parts)
         elif members and (_shifts(members[-1], op) or (fuse and all(_panelwise(member, op) for member in members))):
@@ -212,7 +221,7 @@ def _shifts(gradient: Matmul, op: Matmul) -> bool:
 
 def _panelwise(first: Matmul, second: Matmul) -> bool:
     """Whether each panel of the second depends on no other panel of the first."""
-    layouts = [[(block.columns, block.lane) for block in op.panelled.blocks()] for op in (first, second)]
+    layouts = [[(block.columns, block.thread) for block in op.panelled.blocks()] for op in (first, second)]
     # A feedback matmul opens a group: its δ must be ready before any block of the weights.
     if layouts[0] != layouts[1] or not (second.a.transposed or second.start):
         return False

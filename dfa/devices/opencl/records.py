@@ -17,7 +17,7 @@ from dfa.network import Pair
 Kind = IntEnum(
     "Kind",
     "MATMUL SPARSE GATHER GATHER_TURNED GATHER_IMAGES SCORE COMBINE DROPOUT POOL UNPOOL ADD_WINNERS SETTLE "
-    "PERMUTE TRANSPOSE PAIR_DOWN PAIR_ALONG MEET SEND RECEIVE",
+    "PERMUTE TRANSPOSE PAIR_DOWN PAIR_ALONG BARRIER SEND RECEIVE",
 )
 Finish = IntEnum("Finish", "STORE ACTIVATE ACTIVATE_WITH_SLOPE SCALE OPTIMIZE COPY ADD MULTIPLY")
 
@@ -63,11 +63,12 @@ class Operand(NamedTuple):
 class Record(NamedTuple):
     kind: int
     lag: int = 0
-    lane: int = 0
+    thread: int = 0
     """Which thread runs it, on a CPU."""
     rows: int = 0
     columns: int = 0
     depth: int = 0
+    """The terms of each sum, in a matmul or a gradient."""
     first_row: int = 0
     """Where the rows start within the batch."""
     finish: int = 0
@@ -89,7 +90,20 @@ class Record(NamedTuple):
     next_offset: int = 0
     next_stride: int = 0
     """What a CPU prefetches while it multiplies."""
+    fuses_next: int = 0
+    """SPARSE: whether it also does the next head's matmuls, while their weights are in its registers."""
     first_unit: int = 0
+    """DROPOUT and PAIR_ALONG: the first column's place in its whole."""
+    dropped: int = 0
+    """DROPOUT: how many of every 2²⁴ draws."""
+    error_width: int = 0
+    """SCORE: the outputs, or twice as many if the rule has a signal of its own."""
+    image_size: int = 0
+    """GATHER_IMAGES: numbers from one framed image to the next."""
+    taps: int = 0
+    """PERMUTE: a kernel's height times its width."""
+    crowded: int = 0
+    """SEND and RECEIVE: whether ranks share cores."""
     picture: Picture = Picture()
     out: Operand = Operand()
     a: Operand = Operand()
@@ -152,7 +166,7 @@ class Encoder:
             case ops.GatherImages(out, scaling, image, frame, moves):
                 return _over(op, Kind.GATHER_IMAGES, out, len(op.samples))._replace(
                     columns=len(scaling.columns) // math.prod(image),
-                    depth=len(out.rows) // len(op.samples) * of(out).stride,
+                    image_size=len(out.rows) // len(op.samples) * of(out).stride,
                     picture=Picture.of(image, (1, 1), frame),
                     a=_sample_columns(scaling),
                     b=of(moves),
@@ -160,13 +174,13 @@ class Encoder:
                 )
             case ops.Score(outputs, error, scores):
                 return _over(op, Kind.SCORE, error)._replace(
-                    columns=len(outputs.columns), depth=len(error.columns), a=of(outputs), side=of(scores)
+                    columns=len(outputs.columns), error_width=len(error.columns), a=of(outputs), side=of(scores)
                 )
             case ops.Combine(out, source, how):
                 return _over(op, Kind.COMBINE, out)._replace(a=of(source), finish=Finish[how.upper()])
             case ops.Dropout(out, slope, key, share, first_unit):
                 return _over(op, Kind.DROPOUT, out)._replace(
-                    depth=int(share * 2**24), first_unit=first_unit, b=of(key), side=of(slope)
+                    dropped=int(share * 2**24), first_unit=first_unit, b=of(key), side=of(slope)
                 )
             case ops.Pool(sums, out, kept, slopes, winners, activation, grid, cell, frame):
                 return _over(op, Kind.POOL, out, len(op.samples))._replace(
@@ -188,14 +202,14 @@ class Encoder:
                 return self._finished(Kind.SETTLE, op.lag, out, finish)._replace(a=of(sums), a_rows=places)
             case ops.Permute(out, source, taps, first, (_, tap_step, column_step)):
                 steps = Operand(first, tap_step, 0, column_step)
-                return Record(Kind.PERMUTE, op.lag, 0, *source.shape, taps, out=of(out), a=of(source), b=steps)
+                return Record(Kind.PERMUTE, op.lag, 0, *source.shape, taps=taps, out=of(out), a=of(source), b=steps)
             case ops.Exchange(place, ring, reader, crowded):
                 return Record(
                     Kind.SEND if reader is None else Kind.RECEIVE,
                     op.lag,
                     rows=ring.readers,
                     columns=ring.size,
-                    depth=crowded,
+                    crowded=crowded,
                     first_row=0 if reader is None else 1 + reader,
                     out=of(place),
                     start=Operand(ring.counters),
