@@ -23,6 +23,8 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     """Loads late, because the commands must set thread counts before NumPy is imported."""
+    if name == "tensor":
+        return import_module("dfa.tensor")
     if name not in _HOMES:
         raise AttributeError(f"module 'dfa' has no attribute {name!r}")
     return getattr(import_module(f"dfa.{_HOMES[name]}"), name)

@@ -16,6 +16,13 @@ INLINE void images(const int kind, const Memory *memory, global const Op *op, in
         for (int c = 0; c < columns; c += WIDTH) visit(kind, memory, op, step, image, y, x, c);
 }
 
+#if TENSORS
+APART void whole_tensor_operation(global real *arena, global const Op *op) {
+  const Rectangle all = {0, op->rows, 0, op->columns};
+  tensor_operation(arena, op, all);
+}
+#endif
+
 kernel void run(MEMORY_PARAMETERS, Launch launch, volatile global int *team_lines, global int *mail,
                 global long *clock, global const Op *ops) {
   const Memory memory = {MEMORY};
@@ -63,7 +70,11 @@ kernel void run(MEMORY_PARAMETERS, Launch launch, volatile global int *team_line
             transpose(locate(&memory, op->a, step), op->a.stride, locate(&memory, op->out, step), op->out.stride,
                       op->rows, op->columns);
             break;
-          default: exchange(&memory, op, step, mail, &spent);
+          case SEND:
+          case RECEIVE: exchange(&memory, op, step, mail, &spent); break;
+#if TENSORS
+          default: whole_tensor_operation(arena, op);
+#endif
         }
       }
     }

@@ -35,6 +35,11 @@ INLINE void matrix_entries(const Memory *memory, OpPointer op, int step, uint jo
       drop(memory, op, step, row, column);
     } else if (op->kind == PERMUTE) {
       permute(memory, op, step, row, column);
+#if TENSORS
+    } else if (op->kind != COMBINE) {
+      const Rectangle entry = {row, row + 1, column, column + 1};
+      tensor_operation(memory->arena, op, entry);
+#endif
     } else {
       global real *out = row_of(memory, op->out, step, row) + column;
       *out = COMBINED(op->finish, *out, row_of(memory, op->a, step, row)[column]);

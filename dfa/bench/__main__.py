@@ -10,6 +10,7 @@
   stability   trains random architectures and tasks, and measures what a delay costs
   gestures    compares the stroke features
   interfaces  times table loading, the estimators and users' formulas
+  tensor      times a step written with dfa.tensor, beside JAX
 
 Each has its own --help.
 """
@@ -236,10 +237,22 @@ def interfaces(arguments: list[str]) -> None:
     _finish(jobs.result_path(request.out, request.name), "interfaces", result, interfaces.as_table(result))
 
 
+def tensor(arguments: list[str]) -> None:
+    from dfa.bench import jobs
+
+    request = _parser("tensor", "Times a step written with dfa.tensor, beside JAX.").parse_args(arguments)
+    try:
+        from dfa.bench import tensor
+    except ModuleNotFoundError as error:
+        raise DfaError(f"{error.name} is not installed. Install the `peers` extra") from None
+    result = tensor.measure()
+    _finish(jobs.result_path(request.out, request.name), "tensor", result, tensor.as_table(result))
+
+
 def main(world: World) -> None:
     if world.size > 1:
         raise SharedError("run dfa.bench without mpiexec: it launches its own jobs")
-    every = speedup, simulate, peers, gpu, threads, accuracy, bf16, stability, gestures, interfaces
+    every = speedup, simulate, peers, gpu, threads, accuracy, bf16, stability, gestures, interfaces, tensor
     modes = {mode.__name__: mode for mode in every}
     arguments = sys.argv[1:]
     modes[arguments.pop(0) if arguments and arguments[0] in modes else "speedup"](arguments)

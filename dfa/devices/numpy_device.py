@@ -50,6 +50,10 @@ class NumpyDevice(Device):
             ops.Pool: self._pool,
             ops.Unpool: self._unpool,
             ops.Permute: self._permute,
+            ops.Elementwise: self._elementwise,
+            ops.Reduce: self._reduce,
+            ops.Take: self._take,
+            ops.ScatterAdd: self._scatter_add,
         }
 
         def program(first_tick: int, end_tick: int, first_step: int, end_step: int) -> None:
@@ -141,6 +145,26 @@ class NumpyDevice(Device):
     def _combine(self, op: ops.Combine, step: int) -> None:
         out, source = self._at(op.out, step), self._at(op.source, step)
         out[:] = source if op.how == "copy" else out + source if op.how == "add" else out * source
+
+    def _elementwise(self, op: ops.Elementwise, step: int) -> None:
+        inputs = (self._at(view, step) for view in op.inputs)
+        self._at(op.out, step)[:] = ops.ELEMENTWISE_FUNCTIONS[op.function](*inputs)
+
+    def _reduce(self, op: ops.Reduce, step: int) -> None:
+        source, (rows, columns) = self._at(op.source, step), op.out.shape
+        groups = source.reshape(rows, -1, columns)
+        self._put(op.out, step, groups.sum(axis=1) if op.how == "sum" else groups.max(axis=1))
+
+    def _take(self, op: ops.Take, step: int) -> None:
+        source = self._at(op.source, step)
+        rows = self._at(op.rows, step).astype(int).clip(0, len(source) - 1)
+        columns = self._at(op.columns, step).astype(int) if op.columns else np.arange(source.shape[1])
+        self._at(op.out, step)[:] = source[rows, columns]
+
+    def _scatter_add(self, op: ops.ScatterAdd, step: int) -> None:
+        out = self._at(op.out, step)
+        out[:] = 0
+        np.add.at(out, self._at(op.rows, step)[:, 0].astype(int).clip(0, len(out) - 1), self._at(op.source, step))
 
     def _dropout(self, op: ops.Dropout, step: int) -> None:
         """The same hash as in kernels/elements.cl, so that both devices drop the same units."""

@@ -6,10 +6,12 @@ t - lag, and sits out if there is no such step. That alone fills and drains a pi
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from dfa.devices.memory import Tensor, View
+from dfa.formulas.expr import FUNCTIONS
 from dfa.network import Pair
 
 
@@ -119,7 +121,7 @@ class RowOp(Op):
     samples: range = field(kw_only=True)
     """Which of the batch."""
 
-    def part(self, share: range) -> RowOp:
+    def part(self, share: range) -> Self:
         views = {name: view for name in (*self.READ, *self.WRITTEN) if (view := getattr(self, name))}
         tall = {name: len(view.rows) // len(self.samples) for name, view in views.items()}
         cut = {name: view.cut(range(share.start * tall[name], share.stop * tall[name])) for name, view in views.items()}
@@ -202,6 +204,81 @@ class Dropout(RowOp):
     first_unit: int
     """The number of column 0 among all the network's units."""
     WRITTEN = "out", "slope"
+
+    def reads(self) -> list[View]:
+        return [self.key]
+
+
+ELEMENTWISE_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **FUNCTIONS,
+    "copy": lambda a: a,
+    "multiply_add": lambda a, b, c: a * b + c,
+}
+
+
+def _own_rows(view: View, share: range) -> View:
+    return view.cut(share) if len(view.rows) > 1 else view
+
+
+@dataclass(frozen=True)
+class Elementwise(RowOp):
+    """out = function(*inputs). An input with one row, or one column, is repeated."""
+
+    out: View
+    function: str
+    inputs: tuple[View, ...]
+    WRITTEN = ("out",)
+
+    def reads(self) -> list[View]:
+        return list(self.inputs)
+
+    def part(self, share: range) -> Self:
+        inputs = tuple(_own_rows(view, share) for view in self.inputs)
+        return replace(super().part(share), inputs=inputs)
+
+
+@dataclass(frozen=True)
+class Reduce(RowOp):
+    """The sum or maximum of each row, or else of each few neighbouring rows."""
+
+    out: View
+    source: View
+    how: Literal["sum", "max"]
+    along_rows: bool
+    READ = ("source",)
+    WRITTEN = ("out",)
+
+
+@dataclass(frozen=True)
+class Take(RowOp):
+    """out = source[rows, columns], where the indices repeat as an `Elementwise` input does.
+
+    With no `columns`, whole rows are taken, and an index past either end takes the row at that end.
+    """
+
+    out: View
+    source: View
+    rows: View
+    columns: View | None
+    WRITTEN = ("out",)
+
+    def reads(self) -> list[View]:
+        return [view for view in (self.source, self.rows, self.columns) if view]
+
+    def part(self, share: range) -> Self:
+        columns = self.columns and _own_rows(self.columns, share)
+        return replace(super().part(share), rows=_own_rows(self.rows, share), columns=columns)
+
+
+@dataclass(frozen=True)
+class ScatterAdd(Op):
+    """out = 0, and then out[rows[k]] += source[k] for each k in order."""
+
+    out: View
+    source: View
+    rows: View
+    READ = "source", "rows"
+    WRITTEN = ("out",)
 
 
 @dataclass(frozen=True)

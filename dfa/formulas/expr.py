@@ -89,13 +89,13 @@ def _where(condition: Any, a: Any, b: Any) -> Any:
     return np.where(condition != 0, a, b).astype(np.result_type(condition, a, b), copy=False)
 
 
-_NUMPY: dict[str, Callable[..., Any]] = {
+FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{op: getattr(np, op) for op in ["add", "multiply", "negative", "divide", "power", "maximum"]},
     **{op: getattr(np, op) for op in ["exp", "log", "sqrt", "tanh"]},
     "greater": lambda a, b: np.greater(a, b).astype(np.result_type(a, b)),
     "where": _where,
 }
-ARITY = dict.fromkeys(_NUMPY, 2) | dict.fromkeys(["negative", "exp", "log", "sqrt", "tanh"], 1) | {"where": 3}
+ARITY = dict.fromkeys(FUNCTIONS, 2) | dict.fromkeys(["negative", "exp", "log", "sqrt", "tanh"], 1) | {"where": 3}
 
 
 def lift(term: Expr | float) -> Expr:
@@ -109,7 +109,7 @@ def variable(name: str) -> Expr:
 def _node(op: str, *args: Expr | float) -> Expr:
     node = Expr(op, *args)
     if all(arg.op == "constant" for arg in node.args):
-        return lift(_NUMPY[op](*(arg.value for arg in node.args)))
+        return lift(FUNCTIONS[op](*(arg.value for arg in node.args)))
     return node
 
 
@@ -167,7 +167,7 @@ def evaluate(roots: Sequence[Expr], given: Mapping[Expr, Any]) -> list[Any]:
     """The values of `roots` in NumPy, from the values of their variables."""
     values = dict(given)
     for node in ordered(roots, given):
-        values[node] = node.value if node.op == "constant" else _NUMPY[node.op](*(values[a] for a in node.args))
+        values[node] = node.value if node.op == "constant" else FUNCTIONS[node.op](*(values[a] for a in node.args))
     return [values[root] for root in roots]
 
 
@@ -175,11 +175,12 @@ def derivative(root: Expr, by: Expr) -> Expr:
     """d root / d by, in forward mode. It shares nodes with `root`, so the pair is cheap to compute."""
     slopes = {by: lift(1)}
     for node in ordered([root], [by]):
-        slopes[node] = _chain(node, [slopes[arg] for arg in node.args])
+        slopes[node] = chain_rule(node, [slopes[arg] for arg in node.args])
     return slopes[root]
 
 
-def _chain(node: Expr, d: list[Expr]) -> Expr:
+def chain_rule(node: Expr, d: list[Expr]) -> Expr:
+    """The change in a node, from the change in each of its arguments."""
     if all(slope.equals(0) for slope in d):
         return lift(0)
     x = node.args

@@ -34,6 +34,7 @@ class Formulas:
         smoothing: tuple[float, int] = (0.0, 1),
         decays: bool = False,
         dense_targets: bool = False,
+        for_tensors: bool = False,
     ) -> None:
         """`smoothing` is the part of each label to spread, and over how many classes."""
         a, z, y, e = map(variable, "azye")
@@ -53,6 +54,8 @@ class Formulas:
         self.ranks_by_sums = output_activation in STRICTLY_RISING
         self.dense_targets = dense_targets
         """Whether a sample's target is a row of numbers, rather than the number of its class."""
+        self.for_tensors = for_tensors
+        """Whether the device is to run the operations of `dfa.tensor` too."""
         signal = RULES[rule].signal
         self.signal = Function([e, y], [lift(signal(e, y)) if signal else e])
         self.states = OPTIMIZERS[optimizer].states

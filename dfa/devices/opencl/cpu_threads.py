@@ -16,7 +16,19 @@ from typing import NamedTuple
 
 from dfa.basics.parts import LINE, ceil_div, even_parts, round_up
 from dfa.devices.memory import Panel, Tensor, View
-from dfa.devices.ops import AddWinners, Dropout, Exchange, Gather, GatherImages, Matmul, Op, RowOp, Score, Settle
+from dfa.devices.ops import (
+    AddWinners,
+    Dropout,
+    Exchange,
+    Gather,
+    GatherImages,
+    Matmul,
+    Op,
+    Optimize,
+    RowOp,
+    Score,
+    Settle,
+)
 from dfa.network import Network
 
 WORTH_A_THREAD = 110_000
@@ -195,7 +207,8 @@ def _groups(ops: Sequence[Op], shape: CpuShape) -> list[list[Share]]:
         if isinstance(op, Matmul) and op.a.transposed
         for view in op.writes()
     )
-    fuse = stepped > STAYS_IN_CACHE * shape.threads
+    steps = any(isinstance(op, Matmul) and isinstance(op.finish, Optimize) for op in ops)
+    fuse = steps and stepped > STAYS_IN_CACHE * shape.threads
     groups: list[list[Share]] = []
     members: list[Matmul] = []
     for op in sorted(

@@ -120,7 +120,14 @@ class Planner:
         rows_a_job = self._rows_a_job(record.rows)
         few_rows = rows_a_job <= _MOST_CHAINED_ROWS
         if not isinstance(op, ops.Matmul):
-            by_rows = record.kind in (Kind.GATHER, Kind.SCORE, Kind.COMBINE, Kind.DROPOUT)
+            by_rows = record.kind in (
+                Kind.GATHER,
+                Kind.SCORE,
+                Kind.COMBINE,
+                Kind.DROPOUT,
+                Kind.ELEMENTWISE,
+                Kind.REDUCE_ALONG,
+            )
             return Node(op, record.rows if by_rows and few_rows else 0)
         product, a_offset = product_of(op, record, self._encoder)
         self._products[op], self._records[op] = product, record._replace(a=record.a._replace(offset=a_offset))

@@ -17,9 +17,11 @@ from dfa.network import Pair
 Kind = IntEnum(
     "Kind",
     "MATMUL SPARSE GATHER GATHER_TURNED GATHER_IMAGES SCORE COMBINE DROPOUT POOL UNPOOL ADD_WINNERS SETTLE "
-    "PERMUTE TRANSPOSE PAIR_DOWN PAIR_ALONG BARRIER SEND RECEIVE",
+    "PERMUTE TRANSPOSE PAIR_DOWN PAIR_ALONG BARRIER SEND RECEIVE ELEMENTWISE REDUCE_DOWN REDUCE_ALONG TAKE SCATTER_ADD",
 )
 Finish = IntEnum("Finish", "STORE ACTIVATE ACTIVATE_WITH_SLOPE SCALE OPTIMIZE COPY ADD MULTIPLY")
+
+FUNCTION_NAMES = list(ops.ELEMENTWISE_FUNCTIONS)
 
 
 class Picture(NamedTuple):
@@ -104,6 +106,12 @@ class Record(NamedTuple):
     """PERMUTE: a kernel's height times its width."""
     crowded: int = 0
     """SEND and RECEIVE: whether ranks share cores."""
+    function: int = 0
+    """ELEMENTWISE and the reductions: its place in `FUNCTION_NAMES`."""
+    repeats: int = 0
+    """ELEMENTWISE and TAKE: a bit for each of `a`, `b` and `start` that has one column."""
+    height: int = 0
+    """TAKE and SCATTER_ADD: the rows that an index chooses among."""
     picture: Picture = Picture()
     out: Operand = Operand()
     a: Operand = Operand()
@@ -215,6 +223,23 @@ class Encoder:
                     start=Operand(ring.counters),
                     side=Operand(ring.messages, 0, ring.slots, ring.size),
                 )
+            case ops.Elementwise(out, function, inputs):
+                # The kernel reads three inputs, so the last stands in for any that the function lacks.
+                a, b, third = (*inputs, inputs[-1], inputs[-1])[:3]
+                record = _with_repeating(_over(op, Kind.ELEMENTWISE, out), a, b, third)
+                return record._replace(function=FUNCTION_NAMES.index(function))
+            case ops.Reduce(out, source, how, along_rows):
+                return _over(op, Kind.REDUCE_ALONG if along_rows else Kind.REDUCE_DOWN, out)._replace(
+                    depth=len(source.columns) if along_rows else len(source.rows) // len(out.rows),
+                    function=FUNCTION_NAMES.index("add" if how == "sum" else "maximum"),
+                    a=of(source),
+                )
+            case ops.Take(out, source, rows, columns):
+                record = _with_repeating(_over(op, Kind.TAKE, out), None, rows, columns)
+                return record._replace(a=of(source), height=len(source.rows))
+            case ops.ScatterAdd(out, source, rows):
+                record = Record(Kind.SCATTER_ADD, op.lag, rows=1, columns=len(out.columns), depth=len(source.rows))
+                return record._replace(height=len(out.rows), out=of(out), a=of(source), b=of(rows))
         raise AssertionError(op)
 
     def _matmul(self, op: Matmul) -> Record:
@@ -269,6 +294,15 @@ class Encoder:
             b=Operand.of(op.delta),
             side=Operand.of(op.winners),
         )
+
+
+def _with_repeating(record: Record, *views: View | None) -> Record:
+    """With these as `a`, `b` and `start`. One that has a single row, or a single column, repeats it."""
+    a, b, start = (
+        Operand.of(view)._replace(stride=0) if view and len(view.rows) == 1 else Operand.of(view) for view in views
+    )
+    repeats = sum(1 << place for place, view in enumerate(views) if view and len(view.columns) == 1)
+    return record._replace(a=a, b=b, start=start, repeats=repeats)
 
 
 def _through_tables(view: View) -> Operand:

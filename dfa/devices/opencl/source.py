@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from dfa.devices.opencl.records import declarations
+from dfa.devices.opencl.records import FUNCTION_NAMES, declarations
 from dfa.formulas.activations import BUILT_IN
 from dfa.formulas.expr import Expr, ordered
 from dfa.formulas.traced import Formulas, Function
@@ -38,14 +38,31 @@ def program_source(text: str, defines: Mapping[str, int], formulas: Formulas) ->
         "SOFTMAX": formulas.softmax,
         "RANKS_BY_SUMS": formulas.ranks_by_sums,
         "DENSE_TARGETS": formulas.dense_targets,
+        "TENSORS": formulas.for_tensors,
     }
     parts = [f"#define {name} {value:d}" for name, value in defines.items()]
     parts += [kernel_text("common.cl"), declarations(), _formulas(formulas, double=bool(defines["DOUBLE"]))]
-    return "\n".join([*parts, kernel_text("elements.cl", "images.cl"), text])
+    parts.append(kernel_text("elements.cl", "images.cl"))
+    if formulas.for_tensors:
+        parts += [_tensor_functions(), kernel_text("tensors.cl")]
+    return "\n".join([*parts, text])
 
 
 def kernel_text(*names: str) -> str:
     return "\n".join((KERNELS / name).read_text(encoding="utf-8") for name in names)
+
+
+def _tensor_functions() -> str:
+    """The quick square root is left out, since it gives no NaN below zero."""
+    texts = _C | {"copy": "{}", "multiply_add": "multiply_add({}, {}, {})", "sqrt": "sqrt({})"}
+    names = [f"FUNCTION_{name}" for name in FUNCTION_NAMES]
+    cases = "".join(f"case FUNCTION_{name}: return {texts[name].format(*'abc')};\n" for name in FUNCTION_NAMES)
+    return (
+        f"enum {{ {', '.join(names)} }};\n"
+        f"#define FUNCTIONS(X) {' '.join(f'X({name})' for name in names)}\n"
+        "INLINE vec apply_function(int function, vec a, vec b, vec c) {\n"
+        f"switch (function) {{\ndefault:\n{cases}}}}}\n"
+    )
 
 
 def _formulas(formulas: Formulas, double: bool) -> str:

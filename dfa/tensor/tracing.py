@@ -1,0 +1,144 @@
+"""What a function gets in place of an array while it is traced. Arithmetic on it builds the graph."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from dfa.errors import DfaError
+from dfa.formulas.expr import Expr, lift, variable
+from dfa.tensor import graph
+from dfa.tensor.graph import Node, Shape
+
+Kind = Literal["b", "i", "f"]
+"""Truth values, whole numbers or reals, by NumPy's letters. It decides only the type of a result's array."""
+Operand = Any
+"""A Tensor, or anything that NumPy makes an array of numbers of."""
+
+
+class ShapeError(DfaError, ValueError):
+    """Shapes or indices that do not fit. The message starts with the line of the user's code."""
+
+    def __init__(self, problem: str) -> None:
+        outside = [frame for frame in traceback.extract_stack() if Path(frame.filename).parent != Path(__file__).parent]
+        super().__init__(f"{outside[-1].filename}, line {outside[-1].lineno}: {problem}")
+
+
+def kind_of(dtype: np.dtype[Any]) -> Kind:
+    if dtype.kind not in "buif":
+        raise DfaError(f"a tensor must hold real numbers, not {dtype}")
+    return "b" if dtype.kind == "b" else "f" if dtype.kind == "f" else "i"
+
+
+def as_tensor(value: Operand) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    array = np.asarray(value)
+    kind = kind_of(array.dtype)
+    return Tensor(graph.constant(array), kind)
+
+
+def widest_kind(*tensors: Tensor) -> Kind:
+    """Of the result of arithmetic."""
+    return "f" if any(tensor.kind == "f" for tensor in tensors) else "i"
+
+
+def common_shape(*shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ShapeError(f"shapes {' and '.join(map(str, shapes))} do not broadcast together") from None
+
+
+def apply(formula: Callable[..., Expr], *operands: Operand, kind: Kind | None = None) -> Tensor:
+    """An elementwise formula, on operands that are broadcast to one shape."""
+    tensors = list(map(as_tensor, operands))
+    shape, variables = common_shape(*(tensor.shape for tensor in tensors)), [variable("x") for _ in tensors]
+    bound = {name: graph.broadcast(tensor.node, shape) for name, tensor in zip(variables, tensors, strict=True)}
+    return Tensor(graph.formula(lift(formula(*variables)), bound), kind or widest_kind(*tensors))
+
+
+def _operator(formula: Callable[[Expr, Expr], Expr], kind: Kind | None = None) -> Callable[[Tensor, Operand], Tensor]:
+    return lambda tensor, other: apply(formula, tensor, other, kind=kind)
+
+
+def _method(name: str) -> Callable[..., Tensor]:
+    def method(*arguments: Any, **named: Any) -> Tensor:
+        from dfa.tensor import operations  # which is written in terms of this class
+
+        result: Tensor = getattr(operations, name)(*arguments, **named)
+        return result
+
+    return method
+
+
+class Tensor:
+    __array_ufunc__ = None  # so that an array on the left of an operator hands over to this class
+
+    def __init__(self, node: Node, kind: Kind = "f") -> None:
+        if not node.size:
+            raise ShapeError(f"a tensor cannot be empty, and this has shape {node.shape}")
+        self.node, self.kind = node, kind
+        self.shape, self.ndim, self.size = node.shape, len(node.shape), math.prod(node.shape)
+
+    __add__ = __radd__ = _operator(lambda a, b: a + b)
+    __mul__ = __rmul__ = _operator(lambda a, b: a * b)
+    __sub__, __rsub__ = _operator(lambda a, b: a - b), _operator(lambda a, b: b - a)
+    __truediv__, __rtruediv__ = _operator(lambda a, b: a / b, "f"), _operator(lambda a, b: b / a, "f")
+    __rpow__ = _operator(lambda a, b: b**a, "f")
+    __gt__, __lt__ = _operator(lambda a, b: a > b, "b"), _operator(lambda a, b: a < b, "b")
+    __ge__, __le__ = _operator(lambda a, b: a >= b, "b"), _operator(lambda a, b: a <= b, "b")
+    __eq__, __ne__ = _operator(lambda a, b: a == b, "b"), _operator(lambda a, b: a != b, "b")  # type: ignore[assignment]
+    __and__ = __rand__ = _operator(lambda a, b: a * b, "b")
+    __or__ = __ror__ = _operator(lambda a, b: a + b > 0, "b")
+    __matmul__, __getitem__ = _method("matmul"), _method("index")
+    sum, mean, max, argmax = _method("sum"), _method("mean"), _method("max"), _method("argmax")
+
+    def __rmatmul__(self, other: Operand) -> Tensor:
+        return _method("matmul")(other, self)
+
+    def __pow__(self, exponent: Operand) -> Tensor:
+        if isinstance(exponent, int | float):  # small whole powers become products
+            return apply(lambda a: a**exponent, self, kind=None if isinstance(exponent, int) and exponent >= 0 else "f")
+        return apply(lambda a, b: a**b, self, exponent, kind="f")
+
+    def __neg__(self) -> Tensor:
+        return apply(lambda a: -a, self)
+
+    def __abs__(self) -> Tensor:
+        return apply(abs, self)
+
+    def __invert__(self) -> Tensor:
+        return apply(lambda a: 1 - a, self, kind="b")
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return _method("reshape")(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        return _method("transpose")(self, axes[0] if len(axes) == 1 else axes or None)
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ShapeError("a single number has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[index] for index in range(len(self)))
+
+    def __bool__(self) -> bool:
+        raise DfaError("a traced function cannot branch on a tensor's value: use dfa.tensor.where")
+
+    def __array__(self, *_: object, **__: object) -> None:
+        raise DfaError("a tensor has no values while it is traced: use dfa.tensor's functions in place of NumPy's")
+
+    def __repr__(self) -> str:
+        return f"Tensor(shape={self.shape})"

@@ -1,0 +1,210 @@
+"""`jit`, `grad` and `jvp`, with the meanings that JAX gives them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial, update_wrapper, wraps
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dfa.basics import machine
+from dfa.basics.arrays import Array
+from dfa.config.sources import resolve
+from dfa.errors import DfaError
+from dfa.tensor import graph, passes
+from dfa.tensor.autodiff import pull_back, push_forward
+from dfa.tensor.compiled import Compiled
+from dfa.tensor.graph import Node
+from dfa.tensor.tracing import Kind, ShapeError, Tensor, as_tensor, kind_of
+from dfa.tensor.trees import Structure, flatten, unflatten
+
+Function = Callable[..., Any]
+EXACT_IN_FLOAT32 = 2**24
+_RESULT_TYPES: dict[str, type] = {"b": np.bool, "i": np.int64}
+_SIGNATURE = attrgetter("shape", "dtype")
+_tracing: ContextVar[bool] = ContextVar("tracing", default=False)
+
+
+class Trace(NamedTuple):
+    arguments: list[Node]
+    outputs: list[Node]
+    kinds: list[Kind]
+    structure: Structure
+
+
+class Version(NamedTuple):
+    """A function for one combination of shapes and types."""
+
+    compiled: Compiled
+    structure: Structure
+    """Of its results."""
+    checked: list[int]
+    """The arguments whose whole numbers could be too long for it."""
+    casts: list[tuple[int, type]]
+    """The results that are not floats."""
+
+
+class Jitted:
+    """A function that is traced and compiled once for each combination of shapes and types."""
+
+    def __init__(self, function: Function, **settings: Any) -> None:
+        self._function, self._settings = function, resolve(settings)
+        self._versions: dict[Hashable, Version] = {}
+        update_wrapper(self, function, updated=())
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        if _tracing.get():
+            return self._function(*arguments, **named)
+        leaves: list[Any] = []
+        structure = flatten((arguments, named or None), leaves)
+        arrays = list(map(np.asarray, leaves))
+        key = os.getpid(), structure, *map(type, leaves), *map(_SIGNATURE, arrays)
+        if not (version := self._versions.get(key)):
+            version = self._versions[key] = self._compile(structure, arrays, _precision(leaves))
+        for place in version.checked:
+            _require_exact(arrays[place])
+        results = version.compiled(arrays)
+        for place, dtype in version.casts:
+            results[place] = results[place].astype(dtype)
+        return unflatten(version.structure, iter(results))
+
+    def _compile(self, structure: Structure, arrays: Sequence[Array], precision: str) -> Version:
+        trace = self._trace(structure, arrays)
+        outputs = trace.outputs
+        for rewrite in passes.PASSES:
+            outputs = rewrite(outputs)
+        compiled = Compiled(trace.arguments, outputs, replace(self._settings, precision=precision))
+        checked = [place for place, array in enumerate(arrays) if array.dtype.kind in "iu" and precision == "float32"]
+        casts = [(place, _RESULT_TYPES[kind]) for place, kind in enumerate(trace.kinds) if kind != "f"]
+        return Version(compiled, trace.structure, checked, casts)
+
+    def graphs(self, *arguments: Any, **named: Any) -> dict[str, str]:
+        """The graph for these arguments as text: as it was traced, and after each pass."""
+        leaves: list[Any] = []
+        structure = flatten((arguments, named), leaves)
+        outputs = self._trace(structure, list(map(np.asarray, leaves))).outputs
+        texts = {"traced": graph.as_text(outputs)}
+        for rewrite in passes.PASSES:
+            outputs = rewrite(outputs)
+            texts[rewrite.__name__] = graph.as_text(outputs)
+        return texts
+
+    def _trace(self, structure: Structure, arrays: Sequence[Array]) -> Trace:
+        tensors = [Tensor(graph.argument(array.shape), kind_of(array.dtype)) for array in arrays]
+        arguments, named = unflatten(structure, iter(tensors))
+        token = _tracing.set(True)
+        try:
+            result_structure, results = _tensors_of(self._function(*arguments, **named or {}))
+        finally:
+            _tracing.reset(token)
+        nodes, outputs = [tensor.node for tensor in tensors], [result.node for result in results]
+        if any(node.primitive == "argument" and node not in nodes for node in graph.ordered(outputs)):
+            raise DfaError("the function uses a tensor that was kept from an earlier trace. Pass it as an argument")
+        return Trace(nodes, outputs, [result.kind for result in results], result_structure)
+
+
+def jit(function: Function, device: str = "auto", **settings: Any) -> Jitted:
+    """`device` is as for training, and so are the `settings`: threads, gpus and kernels."""
+    if unknown := settings.keys() - {"threads", "gpus", "kernels"}:
+        raise DfaError(f"jit takes device, threads, gpus and kernels, and not {', '.join(sorted(unknown))}")
+    return Jitted(function, device=device, **settings)
+
+
+def value_and_grad(function: Function, argnums: int | Sequence[int] = 0) -> Function:
+    """A function that gives a scalar function's value, and its gradient by one argument or by several."""
+    places = [argnums] if isinstance(argnums, int) else list(argnums)
+
+    @wraps(function, updated=())
+    def both(*arguments: Any, **named: Any) -> Any:
+        if not all(-len(arguments) <= place < len(arguments) for place in places):
+            raise DfaError(f"argnums is {argnums}, and the function was given {len(arguments)} arguments")
+        if not _tracing.get():
+            return _at_once(
+                partial(_with_some, both, arguments, named, places), *(arguments[place] for place in places)
+            )
+        structure, inputs = _marked(tuple(arguments[place] for place in places))
+        value = as_tensor(_with_some(function, arguments, named, places, *unflatten(structure, iter(inputs))))
+        if value.shape:
+            raise ShapeError(f"grad needs a function that returns one number, and this gives shape {value.shape}")
+        nodes = pull_back(value.node, graph.constant(1), [tensor.node for tensor in inputs])
+        gradients = unflatten(structure, map(Tensor, nodes))
+        return value, gradients[0] if isinstance(argnums, int) else gradients
+
+    return both
+
+
+def grad(function: Function, argnums: int | Sequence[int] = 0) -> Function:
+    both = value_and_grad(function, argnums)
+    return wraps(function, updated=())(lambda *arguments, **named: both(*arguments, **named)[1])
+
+
+def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """The function's results at `primals`, and their derivatives in the direction of `tangents`."""
+    if not isinstance(primals, list | tuple) or not isinstance(tangents, list | tuple):
+        raise DfaError("jvp takes its primals and tangents as tuples, with an entry for each argument")
+    if not _tracing.get():
+        return _at_once(partial(jvp, function), primals, tangents)
+    (structure, inputs), (other, changes) = _marked(tuple(primals)), _tensors_of(tuple(tangents))
+    if structure != other or [each.shape for each in inputs] != [each.shape for each in changes]:
+        raise ShapeError("each tangent must have the structure and the shape of its primal")
+    structure, results = _tensors_of(function(*unflatten(structure, iter(inputs))))
+    given = {primal.node: change.node for primal, change in zip(inputs, changes, strict=True)}
+    derivatives = push_forward([result.node for result in results], given)
+    return unflatten(structure, iter(results)), unflatten(structure, map(Tensor, derivatives))
+
+
+def traced_or_at_once(operands: int) -> Callable[[Function], Function]:
+    """Lets an operation take arrays outside a trace too. Its first `operands` arguments are the tensors."""
+
+    def decorate(operation: Function) -> Function:
+        @wraps(operation)
+        def either(*arguments: Any, **named: Any) -> Any:
+            if _tracing.get():
+                return operation(*arguments, **named)
+            return _at_once(lambda *some: operation(*some, *arguments[operands:], **named), *arguments[:operands])
+
+        return either
+
+    return decorate
+
+
+def _at_once(function: Function, *arguments: Any) -> Any:
+    return Jitted(function, device="numpy", threads=machine.own_core_count())(*arguments)
+
+
+def _with_some(function: Function, arguments: Sequence[Any], named: Any, places: list[int], *others: Any) -> Any:
+    """Calls the function with the arguments at these places replaced."""
+    changed = list(arguments)
+    for place, other in zip(places, others, strict=True):
+        changed[place] = other
+    return function(*changed, **named)
+
+
+def _tensors_of(tree: Any) -> tuple[Structure, list[Tensor]]:
+    leaves: list[Any] = []
+    return flatten(tree, leaves), list(map(as_tensor, leaves))
+
+
+def _marked(tree: Any) -> tuple[Structure, list[Tensor]]:
+    """Fresh nodes for these values. Other uses of the same values, as in a closure, then count as constants."""
+    structure, tensors = _tensors_of(tree)
+    if any(tensor.kind != "f" for tensor in tensors):
+        raise DfaError("derivatives are taken by floats, and this argument has whole numbers. Write 2.0 for 2")
+    return structure, [Tensor(Node("reshape", tensor.shape, (tensor.node,))) for tensor in tensors]
+
+
+def _precision(leaves: Sequence[Any]) -> str:
+    """Python's own floats ask for float64 only if no array has floats."""
+    types = [np.asarray(leaf).dtype for leaf in leaves if type(leaf) is not float]
+    sizes = [dtype.itemsize for dtype in types if dtype.kind == "f"]
+    return "float32" if sizes and max(sizes) <= 4 else "float64"
+
+
+def _require_exact(whole_numbers: Array) -> None:
+    if max(-int(whole_numbers.min()), int(whole_numbers.max())) > EXACT_IN_FLOAT32:
+        raise DfaError(f"float32 holds whole numbers only up to {EXACT_IN_FLOAT32:,}. Pass float64 arrays")
