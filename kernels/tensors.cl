@@ -104,5 +104,5 @@ INLINE void tensor_operation(global real *arena, OpPointer op, Rectangle part) {
   else if (op->kind == REDUCE_ALONG) reduce_along(arena, op, part, false);
   else if (op->kind == TAKE && op->start.slots) take_entries(arena, op, part);
   else if (op->kind == TAKE) take_rows(arena, op, part);
-  else scatter_add(arena, op, part);
+  else if (op->kind == SCATTER_ADD) scatter_add(arena, op, part);
 }

@@ -21,11 +21,13 @@ def _max_pool(x, size, stride):
 
 
 _SAME = "exp log sqrt tanh maximum minimum where sum mean max argmax reshape transpose concatenate take dot reciprocal"
+_SAME += " min stack"
 NUMPY = SimpleNamespace(
     **{name: getattr(np, name) for name in _SAME.split()},
     relu=lambda x: np.maximum(x, 0),
     sigmoid=lambda x: 1 / (1 + np.exp(-x)),
     softmax=_softmax,
+    log_softmax=lambda x, axis: np.log(_softmax(x, axis)),
     conv2d=_conv2d,
     max_pool=_max_pool,
     mean_squared_error=lambda a, b: ((a - b) ** 2).mean(),
@@ -73,6 +75,10 @@ STEPS = {
     "batched matmul": lambda m, x: m.tanh(x @ x.transpose(0, 2, 1) / 9 + x[:, :, :1]),
     "transposed matmul": lambda m, x: m.tanh(x.transpose(0, 2, 1) @ m.tanh(x) / 9),
     "vectors": lambda m, x: x + m.tanh(x @ x[0, 0] / 9)[..., None] + m.tanh(x[0, :, 0] @ x[0] / 9),
+    "a number for a bias": lambda m, x: x @ fixed(x.shape[2], 37) / 9 + x[0, 0, 0],
+    "a mean of a broadcast": lambda m, x: x * m.mean(x @ fixed(x.shape[2], 20) + x[0, 0, 0]),
+    "log_softmax": lambda m, x: m.log_softmax(x, 2) / 3 + x,
+    "stack and min": lambda m, x: m.min(m.stack([x, fixed(*x.shape)], -2), 2),
     "conv2d": lambda m, x: m.conv2d(_image(m, x), fixed(4, x.shape[2], 3, 2) * x[0, 0, 0], 2, 1)[0] / 9,
     "max_pool": lambda m, x: m.max_pool(_image(m, x + fixed(*x.shape)), min(2, *x.shape[:2]), 1)[0],
 }

@@ -158,11 +158,26 @@ def test_transformations_compose_and_take_plain_values():
     assert grad(lambda x: x * grad(lambda y: x + y)(x))(1.0) == 1  # the two derivatives are not confused
     assert grad(jit(lambda a, b: a * b * b), argnums=(0, 1))(3.0, 2.0) == (4, 12)
     assert tensor.value_and_grad(lambda x, name: x * len(name))(2.0, "abc") == (6, 3)
+    assert grad(lambda x: (x * tensor.stop_gradient(x), x + 1), has_aux=True)(3.0) == (3, 4)
+    assert tensor.sum([1.0, 2.0]) == jit(np.sum, "numpy")(np.array([1.0, 2.0])) == 3
     largest, positive, same = jit(lambda x: (x.argmax(), x > 0, x), "numpy")(np.float32([1, 5, 5, -1]))
     assert (largest, largest.dtype, positive.dtype, same.dtype) == (1, np.int64, np.bool, np.float32)
     np.testing.assert_allclose(tensor.sigmoid(np.float32([-50, 0, 200])), [np.exp(-50), 0.5, 1], rtol=1e-6)
     many = fixed(200, 3, 3)
     assert_near(jit(lambda x: x @ x, "numpy")(many), many @ many, 1e-12)
+
+
+@pytest.mark.parametrize("device", ["numpy", "opencl:cpu"])
+def test_nans_zeros_and_large_logits_are_as_in_numpy_and_jax(device):
+    def awkward(m, x):
+        return x == x, x != x, x >= 0, m.maximum(0, x), m.max(x), m.argmax(x), m.sqrt(x), m.exp(x[:3])
+
+    x = np.float32([1, np.nan, -np.inf, np.inf, -2, 0])
+    with np.errstate(all="ignore"):
+        for found, expected in zip(jit(lambda x: awkward(tensor, x), device)(x), awkward(np, x), strict=True):
+            np.testing.assert_allclose(found, expected, rtol=1e-6)
+    assert jit(grad(lambda x: (x ** np.arange(3)).sum() + abs(x) + 0.0 ** (x + 2)), device)(0.0) == 2
+    assert jit(grad(lambda z: -tensor.log_softmax(z)[1]), device)(np.float32([0, -120])).tolist() == [1, -1]
 
 
 def test_a_new_number_or_another_thread_needs_no_new_trace():
@@ -200,6 +215,8 @@ def test_what_cannot_be_traced_is_refused():
         (jit(lambda x: x if x > 0 else -x), 1.0, "cannot branch"),
         (jit(lambda x: np.sort(x)), np.ones(3), "in place of NumPy's"),
         (grad(lambda x: x * x), 2, "Write 2.0"),
+        (jit(lambda x: x & 1), 2, "take truth values"),
+        (jit(lambda n: tensor.reshape(np.ones(4), (n, -1))), 2, "close over it"),
         (jit(lambda x: x), "text", "real numbers"),
         (jit(lambda x: x), (np.float32(1), 2**24 + 1), "16,777,216"),
     ]:

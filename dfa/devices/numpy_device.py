@@ -158,7 +158,7 @@ class NumpyDevice(Device):
     def _take(self, op: ops.Take, step: int) -> None:
         source = self._at(op.source, step)
         rows = self._at(op.rows, step).astype(int).clip(0, len(source) - 1)
-        columns = self._at(op.columns, step).astype(int) if op.columns else np.arange(source.shape[1])
+        columns = self._at(op.columns, step).astype(int) if op.columns else np.arange(op.out.shape[1])
         self._at(op.out, step)[:] = source[rows, columns]
 
     def _scatter_add(self, op: ops.ScatterAdd, step: int) -> None:

@@ -65,10 +65,10 @@ class Expr:
         return _node("greater", other, self)
 
     def __ge__(self, other: Expr | float) -> Expr:
-        return 1 - (self < other)
+        return _node("at_least", self, other)
 
     def __le__(self, other: Expr | float) -> Expr:
-        return 1 - (self > other)
+        return _node("at_least", other, self)
 
     def __eq__(self, other: Expr | float) -> Expr:  # type: ignore[override]
         return (self >= other) * (self <= other)
@@ -93,6 +93,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{op: getattr(np, op) for op in ["add", "multiply", "negative", "divide", "power", "maximum"]},
     **{op: getattr(np, op) for op in ["exp", "log", "sqrt", "tanh"]},
     "greater": lambda a, b: np.greater(a, b).astype(np.result_type(a, b)),
+    "at_least": lambda a, b: np.greater_equal(a, b).astype(np.result_type(a, b)),
     "where": _where,
 }
 ARITY = dict.fromkeys(FUNCTIONS, 2) | dict.fromkeys(["negative", "exp", "log", "sqrt", "tanh"], 1) | {"where": 3}
@@ -179,6 +180,13 @@ def derivative(root: Expr, by: Expr) -> Expr:
     return slopes[root]
 
 
+def _change_in_power(power: Expr, in_base: Expr, in_exponent: Expr) -> Expr:
+    """The comparisons keep 0 × ∞ out of it, where the exponent or the base is zero."""
+    base, exponent = power.args
+    change = in_base * exponent * base ** (exponent - (exponent != 0))
+    return change if in_exponent.equals(0) else change + in_exponent * power * log(base + (base == 0))
+
+
 def chain_rule(node: Expr, d: list[Expr]) -> Expr:
     """The change in a node, from the change in each of its arguments."""
     if all(slope.equals(0) for slope in d):
@@ -189,13 +197,14 @@ def chain_rule(node: Expr, d: list[Expr]) -> Expr:
         "multiply": lambda: d[0] * x[1] + x[0] * d[1],
         "negative": lambda: -d[0],
         "divide": lambda: (d[0] - node * d[1]) / x[1],
-        "power": lambda: d[0] * x[1] * x[0] ** (x[1] - 1) + (d[1] if d[1].equals(0) else d[1] * node * log(x[0])),
+        "power": lambda: _change_in_power(node, d[0], d[1]),
         "maximum": lambda: where(x[0] > x[1], d[0], d[1]),
         "exp": lambda: d[0] * node,
         "log": lambda: d[0] / x[0],
         "sqrt": lambda: 0.5 * d[0] / node,
         "tanh": lambda: d[0] * (1 - node * node),
         "greater": lambda: lift(0),
+        "at_least": lambda: lift(0),
         "where": lambda: where(x[0], d[1], d[2]),
     }
     return rules[node.op]()

@@ -19,6 +19,7 @@ OPSET, IR_VERSION = 13, 7
 _NAMED = {"relu": "Relu", "tanh": "Tanh", "sigmoid": "Sigmoid", "identity": "Identity"}
 _OPS = {"add": "Add", "multiply": "Mul", "negative": "Neg", "divide": "Div", "power": "Pow", "maximum": "Max"}
 _OPS |= {"exp": "Exp", "log": "Log", "sqrt": "Sqrt", "tanh": "Tanh"}
+_COMPARISONS = {"greater": "Greater", "at_least": "GreaterOrEqual"}
 
 
 class _Graph:
@@ -95,8 +96,8 @@ def _activate(graph: _Graph, description: Description, name: str, x: str) -> str
         inputs = [names[arg] for arg in node.args]
         if node.op == "constant":
             names[node] = graph.constant(node.value)
-        elif node.op == "greater":
-            names[node] = graph.add("Cast", graph.add("Greater", *inputs), to=TensorProto.FLOAT)
+        elif node.op in _COMPARISONS:
+            names[node] = graph.add("Cast", graph.add(_COMPARISONS[node.op], *inputs), to=TensorProto.FLOAT)
         elif node.op == "where":
             names[node] = graph.add("Where", graph.add("Cast", inputs[0], to=TensorProto.BOOL), *inputs[1:])
         else:

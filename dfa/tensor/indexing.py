@@ -23,7 +23,8 @@ def picked(x: Tensor, places: Array | Tensor, axes: int) -> Tensor:
 
 
 def index(x: Tensor, key: Any) -> Tensor:
-    parts = _spelt_out(x, key if isinstance(key, tuple) else (key,))
+    keys = key if isinstance(key, tuple) else (key,)
+    parts = _spelt_out(x, [np.asarray(part) if isinstance(part, list) else part for part in keys])
     if any(isinstance(part, Tensor) for part in parts):
         return _by_tensors(x, parts)
     if all(part is None or _is_whole(part) for part in parts):
@@ -38,7 +39,7 @@ def index(x: Tensor, key: Any) -> Tensor:
     return picked(x, np.asarray(places), axes)
 
 
-def _spelt_out(x: Tensor, parts: tuple[Any, ...]) -> list[Any]:
+def _spelt_out(x: Tensor, parts: list[Any]) -> list[Any]:
     """With a whole slice for each axis that an ellipsis, or the key's end, leaves out."""
     named = sum(map(_axes_taken, parts))
     ellipses = [place for place, part in enumerate(parts) if part is Ellipsis]

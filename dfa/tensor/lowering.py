@@ -43,8 +43,15 @@ class Lowering:
         inputs = [self._places[source] for source in node.inputs]
         if node.primitive in _VIEWS:
             return Place(inputs[0].stored, _VIEWS[node.primitive](inputs[0].entries, node))
-        lower: Callable[..., View] = getattr(self, f"_{node.primitive}")
-        return Place.of(lower(node, *inputs), node.shape)
+        methods: dict[str, Callable[..., View]] = {
+            "elementwise": self._elementwise,
+            "reduce": self._reduce,
+            "contract": self._contract,
+            "take": self._take,
+            "scatter_add": self._scatter_add,
+            "dropout_mask": self._dropout_mask,
+        }
+        return Place.of(methods[node.primitive](node, *inputs), node.shape)
 
     def _release_inputs(self, node: Node) -> None:
         while self._copies:
@@ -119,7 +126,8 @@ class Lowering:
         if place.stored in self.memory.constants:
             return self.memory.constant(self.memory.constants[place.stored].ravel()[entries])
         rows, columns = map(without_repeats, np.divmod(entries, width))
-        whole_rows = rows.shape[1] == 1 and np.array_equal(columns, [np.arange(width)])
+        # The indices need not repeat what is the same down a column or along a row, since `Take` broadcasts them.
+        whole_rows = shape[1] == width and rows.shape[1] == 1 and np.array_equal(columns, [np.arange(width)])
         out, constant = self._scratch(shape), self.memory.constant
         self.ops.append(
             ops.Take(

@@ -11,7 +11,7 @@ from dfa.network import Pair
 from dfa.tensor import graph, operations
 from dfa.tensor.indexing import picked
 from dfa.tensor.tracing import Operand, ShapeError, Tensor, apply, as_tensor
-from dfa.tensor.transforms import traced_or_at_once
+from dfa.tensor.transforms import EXACT_IN_FLOAT32, traced_or_at_once
 
 
 @traced_or_at_once(1)
@@ -30,10 +30,22 @@ def sigmoid(x: Operand) -> Tensor:
 
 @traced_or_at_once(1)
 def softmax(x: Operand, axis: int = -1) -> Tensor:
-    x = as_tensor(x)
-    top = Tensor(graph.held_constant(x.max(axis, keepdims=True).node))  # any shift gives the same result
-    weights = operations.exp(x - top)
+    weights = operations.exp(_lowered(x, axis))
     result: Tensor = weights / weights.sum(axis, keepdims=True)
+    return result
+
+
+@traced_or_at_once(1)
+def log_softmax(x: Operand, axis: int = -1) -> Tensor:
+    """It stays finite where a softmax would round to 0."""
+    x = _lowered(x, axis)
+    result: Tensor = x - operations.log(operations.exp(x).sum(axis, keepdims=True))
+    return result
+
+
+def _lowered(x: Operand, axis: int) -> Tensor:
+    """So that the largest is 0 and nothing overflows. Any shift gives the same softmax."""
+    result: Tensor = x - operations.stop_gradient(operations.max(x, axis, keepdims=True))
     return result
 
 
@@ -48,7 +60,7 @@ def mean_squared_error(predictions: Operand, targets: Operand) -> Tensor:
 @traced_or_at_once(1)
 def dropout(x: Operand, rate: float, seed: Operand = 0) -> Tensor:
     """Zeroes that share of the entries and scales up the rest. The same seed drops the same ones, on any device."""
-    x, seed = as_tensor(x), as_tensor(seed)
+    x, seed = as_tensor(x), as_tensor(seed if isinstance(seed, Tensor) else seed % EXACT_IN_FLOAT32)
     if isinstance(rate, Tensor) or not 0 <= rate < 1 or seed.shape or seed.kind != "i":
         raise DfaError("dropout takes a fixed rate from 0 to below 1, and one whole number as its seed")
     return apply(lambda a, mask: a * mask, x, Tensor(graph.dropout_mask(abs(seed).node, x.shape, rate)))
@@ -68,7 +80,8 @@ def conv2d(x: Operand, weights: Operand, stride: int | Pair = 1, padding: int | 
             x = operations.padded(x, axis, pad, x.shape[axis] + 2 * pad)
     windows = _windows(x, (weights.shape[2], weights.shape[3]), _pair(stride, least=1))
     patches = picked(x, windows, axes=3).reshape(*windows.shape[:3], -1)
-    return operations.matmul(patches, weights.transpose(2, 3, 1, 0).reshape(-1, len(weights)))
+    result: Tensor = patches @ weights.transpose(2, 3, 1, 0).reshape(-1, len(weights))
+    return result
 
 
 @traced_or_at_once(1)

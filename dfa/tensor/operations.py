@@ -74,6 +74,18 @@ def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 @traced_or_at_once(1)
+def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    x = as_tensor(x)
+    return Tensor((-max(-x, axis, keepdims)).node, x.kind)
+
+
+@traced_or_at_once(1)
+def stop_gradient(x: Operand) -> Tensor:
+    x = as_tensor(x)
+    return Tensor(graph.held_constant(x.node), x.kind)
+
+
+@traced_or_at_once(1)
 def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     total: Tensor = sum(x, axis, keepdims)
     return total / (as_tensor(x).size // total.size)
@@ -81,12 +93,12 @@ def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 @traced_or_at_once(1)
 def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    """The first of the largest."""
+    """The first of the largest, where a NaN is the largest of all."""
     x = as_tensor(x)
     (along,) = _axes(x, axis) if axis is not None else (None,)
     shape = [length if along in (None, each) else 1 for each, length in enumerate(x.shape)]
     places = np.arange(math.prod(shape)).reshape(shape)
-    result: Tensor = -max(where(x >= max(x, axis, keepdims=True), -places, -places.size), axis, keepdims)
+    result: Tensor = -max(where((x >= max(x, axis, keepdims=True)) | (x != x), -places, -places.size), axis, keepdims)
     return result
 
 
@@ -109,7 +121,7 @@ def transpose(x: Operand, axes: Axes = None) -> Tensor:
     return Tensor(graph.permute(x.node, order), x.kind)
 
 
-@traced_or_at_once(1)
+@traced_or_at_once(1, lists=True)
 def concatenate(tensors: Sequence[Operand], axis: int | None = 0) -> Tensor:
     parts = [as_tensor(each) if axis is not None else reshape(each, -1) for each in tensors]
     if not parts:
@@ -124,6 +136,14 @@ def concatenate(tensors: Sequence[Operand], axis: int | None = 0) -> Tensor:
     return Tensor(whole.node, "b" if all(part.kind == "b" for part in parts) else widest_kind(*parts))
 
 
+@traced_or_at_once(1, lists=True)
+def stack(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
+    parts = [as_tensor(each)[None] for each in tensors]
+    joined: Tensor = concatenate(parts)
+    (along,) = _axes(joined, axis)
+    return joined.transpose([*range(1, along + 1), 0, *range(along + 1, joined.ndim)])
+
+
 def padded(x: Tensor, axis: int, start: int, length: int) -> Tensor:
     """Among zeros that make one axis this long."""
     ahead, behind = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
@@ -136,9 +156,11 @@ def padded(x: Tensor, axis: int, start: int, length: int) -> Tensor:
 def take(x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
     x = as_tensor(x) if axis is not None else reshape(x, -1)
     (along,) = _axes(x, axis or 0)
-    return index(x, (*[slice(None)] * along, indices))
+    whole = indices * 1 if isinstance(indices, Tensor) else np.asarray(indices) * 1  # truth values are no mask here
+    return index(x, (*[slice(None)] * along, whole))
 
 
+@traced_or_at_once(2)
 def matmul(a: Operand, b: Operand) -> Tensor:
     a, b = as_tensor(a), as_tensor(b)
     if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-builtins.min(2, b.ndim)]:
@@ -162,7 +184,8 @@ def dot(a: Operand, b: Operand) -> Tensor:
     """Of vectors and matrices."""
     if as_tensor(b).ndim > 2:
         raise ShapeError("dot takes a vector or a matrix on the right. For a batch of matrices, use @")
-    return matmul(a, b)
+    product: Tensor = matmul(a, b)
+    return product
 
 
 def _stacked(x: Tensor, batch: tuple[int, ...], matrix: tuple[int, ...]) -> Tensor:

@@ -1,4 +1,7 @@
-"""Rewrites that make a graph faster, and change its results by no more than rounding."""
+"""Rewrites that make a graph faster, and change its results by no more than rounding.
+
+They come after all differentiation, so what they make needs no derivative.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence

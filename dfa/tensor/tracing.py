@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from dfa.errors import DfaError
-from dfa.formulas.expr import Expr, lift, variable
+from dfa.formulas.expr import Expr, lift, variable, where
 from dfa.tensor import graph
 from dfa.tensor.graph import Node, Shape
 
@@ -31,7 +31,7 @@ class ShapeError(DfaError, ValueError):
 
 def kind_of(dtype: np.dtype[Any]) -> Kind:
     if dtype.kind not in "buif":
-        raise DfaError(f"a tensor must hold real numbers, not {dtype}")
+        raise DfaError(f"a tensor must hold real numbers, not {dtype}. Let the function close over anything else")
     return "b" if dtype.kind == "b" else "f" if dtype.kind == "f" else "i"
 
 
@@ -67,8 +67,19 @@ def _operator(formula: Callable[[Expr, Expr], Expr], kind: Kind | None = None) -
     return lambda tensor, other: apply(formula, tensor, other, kind=kind)
 
 
+def _logical(formula: Callable[..., Expr]) -> Callable[..., Tensor]:
+    def operator(*operands: Operand) -> Tensor:
+        if any(as_tensor(operand).kind != "b" for operand in operands):
+            raise DfaError("&, | and ~ take truth values, such as the results of comparisons")
+        return apply(formula, *operands, kind="b")
+
+    return operator
+
+
 def _method(name: str) -> Callable[..., Tensor]:
-    def method(*arguments: Any, **named: Any) -> Tensor:
+    """The function of that name in operations.py."""
+
+    def method(*arguments: Any, out: None = None, dtype: None = None, **named: Any) -> Tensor:  # as np.sum calls it
         from dfa.tensor import operations  # which is written in terms of this class
 
         result: Tensor = getattr(operations, name)(*arguments, **named)
@@ -94,10 +105,12 @@ class Tensor:
     __gt__, __lt__ = _operator(lambda a, b: a > b, "b"), _operator(lambda a, b: a < b, "b")
     __ge__, __le__ = _operator(lambda a, b: a >= b, "b"), _operator(lambda a, b: a <= b, "b")
     __eq__, __ne__ = _operator(lambda a, b: a == b, "b"), _operator(lambda a, b: a != b, "b")  # type: ignore[assignment]
-    __and__ = __rand__ = _operator(lambda a, b: a * b, "b")
-    __or__ = __ror__ = _operator(lambda a, b: a + b > 0, "b")
+    __and__ = __rand__ = _logical(lambda a, b: a * b)
+    __or__ = __ror__ = _logical(lambda a, b: a + b > 0)
+    __invert__ = _logical(lambda a: 1 - a)
     __matmul__, __getitem__ = _method("matmul"), _method("index")
-    sum, mean, max, argmax = _method("sum"), _method("mean"), _method("max"), _method("argmax")
+    sum, mean, argmax = _method("sum"), _method("mean"), _method("argmax")
+    max, min = _method("max"), _method("min")
 
     def __rmatmul__(self, other: Operand) -> Tensor:
         return _method("matmul")(other, self)
@@ -111,10 +124,7 @@ class Tensor:
         return apply(lambda a: -a, self)
 
     def __abs__(self) -> Tensor:
-        return apply(abs, self)
-
-    def __invert__(self) -> Tensor:
-        return apply(lambda a: 1 - a, self, kind="b")
+        return apply(lambda a: where(a < 0, -a, a), self)
 
     def reshape(self, *shape: Any) -> Tensor:
         return _method("reshape")(self, shape[0] if len(shape) == 1 else shape)
@@ -138,7 +148,13 @@ class Tensor:
         raise DfaError("a traced function cannot branch on a tensor's value: use dfa.tensor.where")
 
     def __array__(self, *_: object, **__: object) -> None:
-        raise DfaError("a tensor has no values while it is traced: use dfa.tensor's functions in place of NumPy's")
+        raise DfaError(
+            "a tensor has no values while it is traced: use dfa.tensor's functions in place of NumPy's, "
+            "such as `take` to index an array by a tensor, and `stack` for a list of tensors"
+        )
+
+    def __index__(self) -> int:
+        raise DfaError("a shape, axis or slice cannot depend on a traced argument. Let the function close over it")
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape})"

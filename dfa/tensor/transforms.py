@@ -115,32 +115,46 @@ def jit(function: Function, device: str = "auto", **settings: Any) -> Jitted:
     return Jitted(function, device=device, **settings)
 
 
-def value_and_grad(function: Function, argnums: int | Sequence[int] = 0) -> Function:
-    """A function that gives a scalar function's value, and its gradient by one argument or by several."""
+def value_and_grad(function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+    """A function that gives a scalar function's value, and its gradient by one argument or by several.
+
+    With `has_aux`, the function returns a pair, of which the second is only passed on.
+    """
     places = [argnums] if isinstance(argnums, int) else list(argnums)
 
     @wraps(function, updated=())
     def both(*arguments: Any, **named: Any) -> Any:
         if not all(-len(arguments) <= place < len(arguments) for place in places):
             raise DfaError(f"argnums is {argnums}, and the function was given {len(arguments)} arguments")
+        if len({place % len(arguments) for place in places}) < len(places):
+            raise DfaError(f"argnums is {argnums}, which names an argument twice")
         if not _tracing.get():
             return _at_once(
                 partial(_with_some, both, arguments, named, places), *(arguments[place] for place in places)
             )
         structure, inputs = _marked(tuple(arguments[place] for place in places))
-        value = as_tensor(_with_some(function, arguments, named, places, *unflatten(structure, iter(inputs))))
+        result = _with_some(function, arguments, named, places, *unflatten(structure, iter(inputs)))
+        if isinstance(result, tuple | list) != has_aux:
+            raise ShapeError("grad needs a function that returns one number, or with has_aux=True a pair")
+        value = as_tensor(result[0] if has_aux else result)
         if value.shape:
             raise ShapeError(f"grad needs a function that returns one number, and this gives shape {value.shape}")
         nodes = pull_back(value.node, graph.constant(1), [tensor.node for tensor in inputs])
         gradients = unflatten(structure, map(Tensor, nodes))
-        return value, gradients[0] if isinstance(argnums, int) else gradients
+        return result, gradients[0] if isinstance(argnums, int) else gradients
 
     return both
 
 
-def grad(function: Function, argnums: int | Sequence[int] = 0) -> Function:
-    both = value_and_grad(function, argnums)
-    return wraps(function, updated=())(lambda *arguments, **named: both(*arguments, **named)[1])
+def grad(function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+    both = value_and_grad(function, argnums, has_aux)
+
+    @wraps(function, updated=())
+    def gradient(*arguments: Any, **named: Any) -> Any:
+        result, gradients = both(*arguments, **named)
+        return (gradients, result[1]) if has_aux else gradients
+
+    return gradient
 
 
 def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
@@ -158,19 +172,24 @@ def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> 
     return unflatten(structure, iter(results)), unflatten(structure, map(Tensor, derivatives))
 
 
-def traced_or_at_once(operands: int) -> Callable[[Function], Function]:
-    """Lets an operation take arrays outside a trace too. Its first `operands` arguments are the tensors."""
+def traced_or_at_once(operands: int, lists: bool = False) -> Callable[[Function], Function]:
+    """Lets an operation take arrays outside a trace too. Its first `operands` arguments are tensors, or `lists`."""
 
     def decorate(operation: Function) -> Function:
         @wraps(operation)
         def either(*arguments: Any, **named: Any) -> Any:
             if _tracing.get():
                 return operation(*arguments, **named)
-            return _at_once(lambda *some: operation(*some, *arguments[operands:], **named), *arguments[:operands])
+            arrays = [list(map(np.asarray, each)) if lists else _as_leaf(each) for each in arguments[:operands]]
+            return _at_once(lambda *some: operation(*some, *arguments[operands:], **named), *arrays)
 
         return either
 
     return decorate
+
+
+def _as_leaf(operand: Any) -> Any:
+    return np.asarray(operand) if isinstance(operand, list | tuple) else operand
 
 
 def _at_once(function: Function, *arguments: Any) -> Any:
@@ -191,7 +210,10 @@ def _tensors_of(tree: Any) -> tuple[Structure, list[Tensor]]:
 
 
 def _marked(tree: Any) -> tuple[Structure, list[Tensor]]:
-    """Fresh nodes for these values. Other uses of the same values, as in a closure, then count as constants."""
+    """Fresh nodes for these values: reshapes that change nothing.
+
+    Other uses of the same values, as in a closure, then count as constants.
+    """
     structure, tensors = _tensors_of(tree)
     if any(tensor.kind != "f" for tensor in tensors):
         raise DfaError("derivatives are taken by floats, and this argument has whole numbers. Write 2.0 for 2")

@@ -24,6 +24,7 @@ _C = {
     "sqrt": "square_root({})",
     "tanh": "hyperbolic_tangent({})",
     "greater": "{} > {} ? (vec)1 : (vec)0",
+    "at_least": "{} >= {} ? (vec)1 : (vec)0",
     "where": "{} != (vec)0 ? {} : {}",
 }
 
@@ -53,8 +54,9 @@ def kernel_text(*names: str) -> str:
 
 
 def _tensor_functions() -> str:
-    """The quick square root is left out, since it gives no NaN below zero."""
+    """The trainer's quick square root and maximum are left out, since they can lose a NaN."""
     texts = _C | {"copy": "{}", "multiply_add": "multiply_add({}, {}, {})", "sqrt": "sqrt({})"}
+    texts["maximum"] = "{1} != {1} ? {1} : maximum({0}, {1})"
     names = [f"FUNCTION_{name}" for name in FUNCTION_NAMES]
     cases = "".join(f"case FUNCTION_{name}: return {texts[name].format(*'abc')};\n" for name in FUNCTION_NAMES)
     return (
