@@ -16,7 +16,9 @@ from dfa.basics.arrays import Array
 from dfa.config.settings import Settings
 from dfa.data.dataset import Arrays
 from dfa.data.in_memory import read_object
+from dfa.data.preparation import labelled
 from dfa.data.samples import Samples
+from dfa.data.table import Table
 from dfa.errors import DfaError
 from dfa.network import Slice
 from dfa.parallel.world import World
@@ -72,7 +74,8 @@ class Model:
 
     def score(self, data: Data, targets: ArrayLike | None = None) -> float:
         """Accuracy, or R² for regression. A table or file may bring its own targets."""
-        samples, coding = self._samples(data, targets), self.description.encoding.targets
+        encoding = self.description.encoding
+        samples, coding = labelled(self._read(data, targets), encoding, []), encoding.targets
         score = coding.score(self._run(samples.inputs, self.description.answers), coding.encode(samples))
         return score["accuracy" if self.labels else "r2"]
 
@@ -106,20 +109,37 @@ class Model:
         """What `finish` makes of the output layer's sums."""
         precision = self.description.precision
         if type(data) is np.ndarray and data.shape in self._single_shapes and data.dtype.kind in "uf":
-            sample = data if data.dtype == np.uint8 else _finite(data.astype(precision, copy=False))
-            return finish(self._predictor.single(sample))
+            return finish(self._predictor.single(self._lone_sample(data)))
         samples = self._samples(data)
         arrays = Arrays(len(samples), self.description.encoding.inputs(samples, precision))
         return np.asarray(self._predictor.run(arrays, finish))
 
-    def _samples(self, data: Data, targets: ArrayLike | None = None) -> Samples:
-        encoding = self.description.encoding
+    def _lone_sample(self, data: Array) -> Array:
+        """As `Encoding.inputs` would give it, with as little work as possible."""
+        precision, bounds = self.description.precision, self._bounds
+        if data.dtype == np.uint8 and bounds is None:
+            return data
+        sample = _finite(data.astype(precision, copy=False))
+        return sample if bounds is None else np.minimum(np.maximum(sample.ravel(), bounds[0]), bounds[1])
+
+    @cached_property
+    def _bounds(self) -> tuple[Array, ...] | None:
+        bounds = self.description.encoding.device_bounds
+        return None if bounds is None else tuple(bounds.astype(self.description.precision))
+
+    def _samples(
+        self,
+        data: Data,
+    ) -> Samples:
+        return self.description.encoding.samples(self._read(data, None))
+
+    def _read(self, data: Data, targets: ArrayLike | None) -> Samples | Table:
         if not isinstance(data, str | Path):
-            return encoding.samples(read_object("the data", data, targets))
-        train, test = encoding.read(str(data))
+            return read_object("the data", data, targets)
+        train, test = self.description.encoding.read(str(data))
         read = train if test is None else test
         assert read is not None
-        return encoding.samples(read if targets is None else replace(read, targets=np.asarray(targets)))
+        return read if targets is None else replace(read, targets=np.asarray(targets))
 
     @cached_property
     def _single_shapes(self) -> set[tuple[int, ...]]:

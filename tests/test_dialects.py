@@ -94,6 +94,9 @@ SAVED = {
     "an index that repeats": lambda: as_text(REPEATING.to_csv()),
     "an index of dates": lambda: as_text(FRAME.set_axis(pd.date_range("2020", periods=60)).to_csv()),
     "decimal commas": lambda: as_text(FRAME.to_csv(sep=";", decimal=",")),
+    "an index with no heading": lambda: as_text(FRAME.to_csv(index_label=False)),
+    "the same with tabs": lambda: as_text(FRAME.to_csv(index_label=False, sep="\t")),
+    "NumPy's header with commas": lambda: as_text("# " + FRAME.to_csv(index=False)),
     "saved twice": lambda: as_text(pd.read_csv(as_text(REPEATING.to_csv())).to_csv()),
     "printed": lambda: as_text(REPEATING.to_string()),
     "printed without its index": lambda: as_text("Some measurements\n\n" + FRAME.to_string(index=False)),
@@ -171,6 +174,11 @@ def test_labels_stay_what_they_are(form, labels):
     model = dfa.fit(data, lr=0.03, **QUICK)
     assert model.predict(data).tolist() == frame.label.tolist()
     assert model.score(data) == 1
+
+
+def test_a_row_with_no_label_is_not_scored():
+    path = as_text(labelled(["x", None, "y"]).to_csv(index=False))
+    assert dfa.fit(path, lr=0.03, **QUICK).score(path) == 1
 
 
 def test_na_is_missing_among_words_and_asked_about_among_codes():

@@ -39,7 +39,7 @@ def plain():
 
 
 def scaled(inputs, how="auto"):
-    scale, offset = fit_scaling(Samples("x", inputs, None), np.arange(len(inputs)), how)
+    scale, offset, _ = fit_scaling(Samples("x", inputs, None), np.arange(len(inputs)), how)
     return inputs.reshape(len(inputs), -1) * np.array(scale) + offset
 
 
@@ -60,6 +60,8 @@ def test_a_columns_units_change_nothing(plain, name, power, shift, form):
 IRRELEVANT = {
     "noise": lambda random: random.normal(size=ROWS),
     "heavy tails": lambda random: np.exp(2 * random.normal(size=ROWS)),
+    "wild tails": lambda random: random.standard_cauchy(ROWS) ** 2,
+    "a code for missing": lambda random: np.where(np.arange(ROWS) == 2500, -9999, random.normal(size=ROWS)),
     "constant": lambda random: np.full(ROWS, 7e5),
     "constant but for rounding": lambda random: np.where(random.random(ROWS) < 0.5, 0.1 + 0.2, 0.3),
     "constant until it is used": lambda random: np.where(np.arange(ROWS) < 2000, 0, 1e6),
@@ -113,9 +115,37 @@ def test_rounding_is_not_taken_for_detail(dtype):
     assert scaled(inputs)[:2].tolist() == [[0, -1], [0, 1]]
 
 
-@pytest.mark.parametrize("values", [[0, 0.1 + 0.2 - 0.3, -(2.0**-52)], [1, 0.99999994, 1.0000001], [0.3, 0.1 + 0.2]])
+@pytest.mark.parametrize(
+    "values",
+    [
+        [0, 0.1 + 0.2 - 0.3, -(2.0**-52)],
+        [1, 0.99999994, 1.0000001],
+        [0.3, 0.1 + 0.2],
+        np.diff(np.linspace(0, 200, 2001)).tolist(),
+    ],
+)
 def test_what_rounding_leaves_is_constant(values):
     assert not scaled(np.array(values * 10)[:, None]).any()
+
+
+def test_a_wild_cell_is_held_alike_through_every_interface():
+    inputs = np.array(TABLE, np.float32)
+    inputs[2000, 0], inputs[2001, 0] = -9999, -7e7
+    for name, values in {
+        "x_train": inputs[:2000],
+        "x_test": inputs[2000:],
+        "y_train": QUANTITY[:2000],
+        "y_test": QUANTITY[2000:],
+    }.items():
+        np.save(name, values)
+    model, before = dfa.fit(".", epochs=5), inputs.copy()
+    expected = model.predict(inputs[2000:])
+    assert abs(expected[:2]).max() < 20 and (inputs == before).all()
+    assert model.summary["test_r2"] == pytest.approx(model.score(inputs[2000:], QUANTITY[2000:]))
+    model.save("model.onnx")
+    exported = onnxruntime.InferenceSession("model.onnx").run(None, {"input": inputs[2000:]})[0][:, 0]
+    for found in model.predict("x_test.npy"), model.predict(inputs[2000:2001]), exported:
+        np.testing.assert_allclose(found, expected[: len(found)], atol=1e-4)
 
 
 def test_a_constant_target_is_predicted_exactly():

@@ -45,6 +45,7 @@ def test_a_saved_config_follows_new_data_and_keeps_what_was_typed(blobs):
     [
         ({"rule": "backprop", "feedback": "independent"}, "--feedback"),
         ({"rule": "frozen", "feedback_scale": 2}, "--feedback-scale"),
+        ({"optimizer": "rprop", "lr_schedule": "cosine"}, "--lr-schedule"),
         ({"feedback_rate": 1}, "--feedback-rate"),
         ({"lr": 0.1, "lr_factor": 2}, "--lr-factor"),
         ({"preset": "paper", "lr_factor": 2}, "--lr-factor"),

@@ -59,4 +59,4 @@ def as_it_was_fitted(encoding: Encoding, samples: Samples, rows: Array, how: str
     spread = np.where(high > low, high - low if shared or how == "range" else inputs.std(axis=0, dtype=float), 1)
     centre = (low + high) / 2 if how == "range" else inputs.mean(axis=0, dtype=float)
     scale, offset = (1 / spread).tolist(), (-centre / spread).tolist()
-    return replace(encoding, scale=scale, offset=offset, targets=targets, pixels=CLIPPED)
+    return replace(encoding, scale=scale, offset=offset, targets=targets, pixels=CLIPPED, bounds=None)

@@ -51,6 +51,11 @@ class Layout:
 
 def target_columns(table: Table, given: Sequence[str] | None, task: str | None) -> list[str]:
     names = list(table.columns)
+    if len(names) == 1:
+        raise DfaError(
+            f"{table.origin} has only one column. If its columns are aligned with spaces, "
+            "put quotes round any cell that has a space in it"
+        )
     if given:
         numbered = {str(number): name for number, name in enumerate(names, 1)}
         return [table.find(name) or numbered.get(name) or table.require(name) for name in given]

@@ -5,7 +5,7 @@ import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 from statistics import mode
 from typing import IO, Any
@@ -14,7 +14,7 @@ import duckdb
 from isal import igzip
 
 from dfa.basics.arrays import Array
-from dfa.data.delimiters import SPACES, WIDE_SPACES, find_delimiter, is_number, tab_separated
+from dfa.data.delimiters import SPACES, WIDE_SPACES, find_delimiter, is_number, tab_separated, unheaded_index
 from dfa.data.opened_table import OpenedTable, check_size, literal
 from dfa.data.table import MISSING, NUMBER, tidy
 from dfa.errors import DfaError
@@ -37,8 +37,8 @@ def open_delimited(database: duckdb.DuckDBPyConnection, path: Path, header: bool
         file.seek(0)
         if cut and delimiter in (SPACES, WIDE_SPACES):
             lines, delimiter = tab_separated(file, cut), "\t"
-        elif untidy:
-            lines = (line if line.strip(" \n") else "\n" for line in file)
+        elif (mark := unheaded_index(head[:_CUT_LINES], delimiter or ",")) or untidy:
+            lines = chain(mark, (line if line.strip(" \n") else "\n" for line in file))
         else:
             yield _sniffed(database, literal(path), path, head, delimiter, header)
             return
@@ -89,6 +89,7 @@ def _sniffed(
     if header:
         names = [column["name"] for column in dialect["Columns"]] if dialect["HasHeader"] else first
         names = [tidy(name) or f"column{place}" for place, name in enumerate(names)]
+        names[0] = names[0].removeprefix("# ")  # as NumPy writes a header
         index = names[: len(list(takewhile(lambda cell: not tidy(cell), first)))]
     else:
         names = [str(number) for number in range(1, len(numeric) + 1)]

@@ -59,6 +59,18 @@ def tab_separated(lines: Iterable[str], cut: Cut) -> Iterator[str]:
         yield _joined(_aligned_cells(line, cut.delimiter))
 
 
+def unheaded_index(lines: list[str], delimiter: str) -> str:
+    """The delimiter that the header lacks, if R or pandas has given the rows' names no heading. Otherwise nothing."""
+    header, below = _cut(lines[:1], delimiter), _cut(lines[1:], delimiter)
+    if not (header.rows and len(below.rows) > 1 and header.width == below.width - 1):
+        return ""
+    names = [row[0] for row in below.rows]
+    are_names = len(set(names)) == len(names) and not any(is_number(name) and not name.isdecimal() for name in names)
+    ends_with_a_cell = any(row[-1].strip() for row in below.rows)
+    heads_data = not any(map(is_number, header.rows[0])) and any(map(is_number, below.rows[0]))
+    return delimiter if are_names and ends_with_a_cell and heads_data else ""
+
+
 def _line_above(line: str, first_row: list[str], cut: Cut) -> str:
     """It is a title, unless the first row is data and the line could be its header."""
     cells = _aligned_cells(line, cut.delimiter)

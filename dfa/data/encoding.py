@@ -42,6 +42,8 @@ class Encoding:
     sampler: Sampler | None = None
     pixels: str | None = None
     """The kind of the image files that it was fitted to. An array of bytes counts as 8-bit ones."""
+    bounds: list[list[float]] | None = None
+    """The least and the most that each of the network's inputs may be."""
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> Encoding:
@@ -55,6 +57,7 @@ class Encoding:
             layout,
             sampler and Sampler(**sampler),
             fields.get("pixels", CLIPPED),
+            fields.get("bounds"),
         )
 
     def as_json(self) -> dict[str, Any]:
@@ -101,6 +104,15 @@ class Encoding:
         if self.shift is not None:
             offset = offset + self.shift * scale
         return np.array([scale if self.factor is None else scale / self.factor, offset])
+
+    @cached_property
+    def device_bounds(self) -> Array | None:
+        """The bounds as they apply to the result of `inputs`."""
+        if self.bounds is None:
+            return None
+        scale, offset = self.device_scaling
+        unbounded = np.array([[-np.inf], [np.inf]])
+        return np.where(scale, (np.array(self.bounds) - offset) / np.where(scale, scale, 1), unbounded)
 
     @property
     def image_shape(self) -> list[int] | None:
@@ -170,12 +182,19 @@ class Encoding:
             )
             inputs = inputs - (np.zeros(self.features) if self.shift is None else self.shift)
             inputs *= 1 if self.factor is None else self.factor
-        if inputs.dtype in (np.uint8, np.bool):
+        if inputs.dtype in (np.uint8, np.bool) and self.bounds is None:
             return np.ascontiguousarray(inputs, np.uint8)
         with np.errstate(over="ignore"):
             inputs = np.ascontiguousarray(inputs, dtype)
-        require_finite(samples.origin, inputs)
-        return inputs
+        if self.device_bounds is None:
+            require_finite(samples.origin, inputs)
+            return inputs
+        (least, most), ends = self.device_bounds.astype(dtype), np.array([inputs.min(axis=0), inputs.max(axis=0)])
+        require_finite(samples.origin, ends)
+        if (ends[0] >= least).all() and (ends[1] <= most).all():
+            return inputs
+        is_a_copy = not np.may_share_memory(inputs, samples.inputs)
+        return np.asarray(np.clip(inputs, least, most, out=inputs if is_a_copy else None))
 
 
 def needs_double(scale: Array, offset: Array) -> bool:

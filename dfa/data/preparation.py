@@ -69,7 +69,7 @@ def prepare(splits: Splits, settings: Settings, precedent: Precedent = AFRESH, l
     if settings.test_data:
         other = encoding.read(settings.test_data, settings.header)
         test = other.train if other.test is None else other.test
-    tested = None if test is None else _labelled(test, encoding, [])
+    tested = None if test is None else labelled(test, encoding, [])
     if settings.test_data and (tested is None or tested.targets is None):
         raise DfaError(f"{settings.test_data} has no targets to score. To label it, use dfa.predict")
     encoded = Arrays(0) if tested is None or tested.targets is None else Arrays.encode(tested, encoding, dtype)
@@ -92,14 +92,15 @@ def _prepared(
     return train, encoding, held_out
 
 
-def _labelled(read: Samples | Table, encoding: Encoding, notes: list[str]) -> Samples:
-    if encoding.table and isinstance(read, Table):
+def labelled(read: Samples | Table, encoding: Encoding, notes: list[str]) -> Samples:
+    """Without any rows of a table that lack their target."""
+    if encoding.table and isinstance(read, Table) and read.targets is None:
         read = _with_targets(encoding.named(read), encoding.table.targets, notes)
     return encoding.samples(read)
 
 
 def _inherit(read: Samples | Table, encoding: Encoding, own: bool, settings: Settings, notes: list[str]) -> Prepared:
-    train, targets = _labelled(read, encoding, notes), encoding.targets
+    train, targets = labelled(read, encoding, notes), encoding.targets
     if not targets.labels:
         classes = np.zeros(len(train), int)
     elif own:  # in the order that `_split` had them
@@ -127,8 +128,12 @@ def _fit(read: Samples | Table, settings: Settings, labels: Array | None, notes:
     task = settings.task or (task_for(train) if labels is None else "classify")
     targets, held_out = _split(train, task, settings, labels)
     pixels = train.pixels or (BYTES if train.inputs.dtype == np.uint8 else None)
-    scaling = fit_scaling(train, np.flatnonzero(~held_out), settings.scale)
-    return train, Encoding(list(train.inputs.shape[1:]), *scaling, targets, None, sampler, pixels), held_out
+    scale, offset, bounds = fit_scaling(train, np.flatnonzero(~held_out), settings.scale)
+    return (
+        train,
+        Encoding(list(train.inputs.shape[1:]), scale, offset, targets, None, sampler, pixels, bounds),
+        held_out,
+    )
 
 
 def _fit_table(read: Table, settings: Settings, notes: list[str]) -> Prepared:
@@ -153,11 +158,11 @@ def _fit_table(read: Table, settings: Settings, notes: list[str]) -> Prepared:
     kinds = {"target": names, "numbers": [column.name for column in columns if not column.categories], "text": text}
     notes += [f"{kind}: {listed(found)}" for kind, found in kinds.items() if found] + left_out
     layout = Layout(list(table.columns), table.has_header, names, columns)
-    scale, offset = fit_scaling(train, rows, settings.scale)
+    scale, offset, bounds = fit_scaling(train, rows, settings.scale)
     firsts = accumulate((column.width for column in columns), initial=0)
     if constant := [column.name for column, first in zip(columns, firsts, strict=False) if not scale[first]]:
         notes.append(f"constant, and so ignored: {listed(constant)}")
-    return train, Encoding(list(train.inputs.shape[1:]), scale, offset, targets, layout), held_out
+    return train, Encoding(list(train.inputs.shape[1:]), scale, offset, targets, layout, bounds=bounds), held_out
 
 
 def _with_targets(table: Table, names: list[str], notes: list[str]) -> Table:

@@ -15,8 +15,12 @@ _GLANCED_AT = 1 << 18  # numbers that are enough to find a value that most of a 
 _ROUNDING = 4
 """Values within this many units in the last place are one value, reached by different sums."""
 _SINGLE_STEP = float(np.finfo(np.float32).eps)
-_RESIDUE = 1e-13
+_RESIDUE = 1e-12
 """The most that rounding leaves of a - a, for numbers of everyday size."""
+_CANCELLED = 1e-11
+"""The same as a share of the result, in (a + b) - a."""
+_FARTHEST = 6.0
+"""Spreads from its centre at which an input is held, unless training went further. One wild cell then does little."""
 _FAINTEST = 16
 """In an image, no row, column or channel has a range this many times smaller than the whole has."""
 
@@ -31,26 +35,42 @@ class Statistics(NamedTuple):
     """The deviation, but larger where most rows share one value, and 0 for a constant."""
 
 
-def fit_scaling(samples: Samples, rows: Array, how: str) -> tuple[list[float], list[float]]:
-    """The scale and offset of each input, from these rows alone. A constant column gets a scale of 0."""
+class Scaling(NamedTuple):
+    """The network's input is sample * scale + offset, held within any bounds."""
+
+    scale: list[float]
+    offset: list[float]
+    bounds: list[list[float]] | None = None
+    """The least and the most, for each input."""
+
+
+def fit_scaling(samples: Samples, rows: Array, how: str) -> Scaling:
+    """From these rows alone. A constant column gets a scale of 0."""
     inputs, features = samples.inputs, math.prod(samples.inputs.shape[1:])
     if how == "none":
-        return [1.0] * features, [0.0] * features
+        return Scaling([1.0] * features, [0.0] * features)
     is_image = inputs.ndim > 2
     if is_image and inputs.dtype.itemsize == 1:
         low, high, mean = _byte_statistics(inputs, rows)
-        spread = np.full(features, high - low or 1.0)
         centre = np.full(features, (low + high) / 2) if how == "range" else mean
-    else:
-        columns = column_statistics(samples.origin, inputs, rows)
-        if is_image and _evenly_lit(columns, inputs.shape[1:]):
-            centre, spread = _shared_scaling(columns, how)
-        elif how == "range":
-            centre, spread = (columns.low + columns.high) / 2, np.where(columns.spread, columns.high - columns.low, 0)
-        else:
-            centre, spread = columns.mean, columns.spread
+        return _standardising(centre, np.full(features, high - low or 1.0))
+    columns = column_statistics(samples.origin, inputs, rows)
+    if is_image and _evenly_lit(columns, inputs.shape[1:]):
+        return _standardising(*_shared_scaling(columns, how))
+    if how == "range":
+        return _standardising((columns.low + columns.high) / 2, np.where(columns.spread, columns.high - columns.low, 0))
+    scaling = _standardising(columns.mean, columns.spread)
+    if inputs.dtype.itemsize == 1:  # bytes have bounds of their own
+        return scaling
+    least, most = np.array([columns.low, columns.high]) * scaling.scale + scaling.offset
+    # The margin keeps rounding from clipping a training value.
+    bounds = np.minimum(1.01 * least, -_FARTHEST), np.maximum(1.01 * most, _FARTHEST)
+    return scaling._replace(bounds=np.round(bounds, 2).tolist())
+
+
+def _standardising(centre: Array, spread: Array) -> Scaling:
     divisor = np.where(spread > 0, spread, np.inf)
-    return (1 / divisor).tolist(), (-centre / divisor).tolist()
+    return Scaling((1 / divisor).tolist(), (-centre / divisor).tolist())
 
 
 def column_statistics(origin: str, inputs: Array, rows: Array) -> Statistics:
@@ -111,10 +131,12 @@ def _differ_by_rounding(low: float, high: float) -> bool:
         return False
     if high - low <= _ROUNDING**2 * np.finfo(float).eps * size:
         return True
-    if high - low > _ROUNDING * _SINGLE_STEP * size:
-        # What is left when equal sums cancel has a few binary digits. A measurement in tiny units has many.
-        return all((math.frexp(end)[0] * 16).is_integer() for end in (low, high))
-    return all(_was_single(end) for end in (low, high))
+    if size < _RESIDUE or high - low < _CANCELLED * size:
+        # When large terms cancel, the result moves in a few coarse binary steps. A measurement has fine ones too.
+        step = max(2.0 ** (math.frexp(high - low)[1] - 7), _ROUNDING * math.ulp(size))
+        if (low / step).is_integer() and (high / step).is_integer():
+            return True
+    return high - low <= _ROUNDING * _SINGLE_STEP * size and all(_was_single(end) for end in (low, high))
 
 
 def _was_single(value: float) -> bool:

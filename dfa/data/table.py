@@ -36,7 +36,7 @@ def tidy(text: str) -> str:
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", tidy(name).casefold())
+    return re.sub(r"[\s_-]+", "_", tidy(name).casefold().removeprefix("# "))
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,8 @@ class Job(NamedTuple):
     """The part of each input's offset that is added after the first layer's matmuls, so that its zeros stay zero."""
     keeps_outputs: bool = True
     """False is for a pass of which only the loss is wanted, even if its targets are rows of numbers."""
+    bounds: Array | None = None
+    """The least and the most of each input, for a mapped file. Samples in memory are held within them already."""
 
     @staticmethod
     def forward(network: Network, placement: Placement, samples: int, scored: bool) -> Job:
@@ -51,7 +53,7 @@ class Sweep:
         self, job: Job, rank: int, device: Device, arena: Arena, parameters: Mapping[Slice, Parameters]
     ) -> None:
         schedule = self.schedule = job.schedule
-        self.learning = job.learning
+        self.learning, self._bounds = job.learning, job.bounds
         self._rank, self._device = rank, device
         self.buffers = Buffers(schedule, rank, device, arena, ceil_div(job.samples, schedule.batch))
         self._late_offsets = job.late_offsets if device.skips_zeros else None
@@ -169,11 +171,14 @@ class Sweep:
         stretch = self._order[first : (max(used, default=steps.start) + 1) * batch]
         is_used = np.isin((first + np.arange(len(stretch))) // batch, used or [steps.start])
         wanted, order = np.unique(np.where(is_used, stretch, stretch[0]), return_inverse=True)
+        stays_bytes = inputs.dtype == np.uint8 and self._bounds is None
         staged = np.ascontiguousarray(
-            inputs[wanted].reshape(len(wanted), -1), np.uint8 if inputs.dtype == np.uint8 else self._device.dtype
+            inputs[wanted].reshape(len(wanted), -1), np.uint8 if stays_bytes else self._device.dtype
         )
         if staged.dtype != np.uint8 and not np.isfinite([staged.min(), staged.max()]).all():
             raise DfaError(f"sample {wanted[np.isfinite(staged).all(axis=1).argmin()]} holds NaN or infinity")
+        if self._bounds is not None:
+            np.clip(staged, *self._bounds.astype(staged.dtype), out=staged)
         self._device.feed(
             staged, None if targets is None else targets[wanted], order.astype(np.int32), first, len(self._order)
         )

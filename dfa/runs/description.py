@@ -116,6 +116,7 @@ class Description:
             shape != (encoding.targets.outputs,)
             or encoding.scaling.shape != (2, network.inputs)
             or not np.isfinite(encoding.scaling).all()
+            or (encoding.device_bounds is not None and encoding.device_bounds.shape != (2, network.inputs))
         ):
             raise ValueError("the encoding does not fit the layers")
         used = {layer.activation for layer in network.layers[:-1]} | {self.output_activation}

@@ -84,7 +84,8 @@ def _scaled(graph: _Graph, encoding: Encoding) -> str:
     if real is np.float64:
         x = graph.add("Cast", x, to=TensorProto.FLOAT)
     scale, offset = encoding.device_scaling
-    return graph.add("Add", graph.add("Mul", x, scale), offset)
+    x = graph.add("Add", graph.add("Mul", x, scale), offset)
+    return graph.add("Min", graph.add("Max", x, encoding.bounds[0]), encoding.bounds[1]) if encoding.bounds else x
 
 
 def _activate(graph: _Graph, description: Description, name: str, x: str) -> str:

@@ -41,9 +41,8 @@ class Console:
         )
         for note in data.notes:
             self.say(f"         {note}")
-        self.say(
-            f"network  {network}, {'/'.join(settings.activation)}, {network.parameters:,} parameters, {settings.loss}"
-        )
+        activations = f"{'/'.join(settings.activation)}, " if network.last else ""
+        self.say(f"network  {network}, {activations}{network.parameters:,} parameters, {settings.loss}")
         rule = f"{settings.rule} with {settings.feedback} B" if run.has_feedback else settings.rule
         rates = sorted(set(settings.lr or ()))
         rate = f"{rates[0]:.3g} to {rates[-1]:.3g}" if len(rates) > 1 else f"{rates[0]:.3g}"

@@ -85,6 +85,8 @@ def _about_learning(settings: Settings, description: Description) -> Iterator[Id
         yield ("feedback_rate",), f"with --rule {settings.rule}, which learns no feedback matrix"
     if settings.init:
         yield ("initialiser", "weight_scale"), "when --init supplies the weights"
+    if settings.optimizer == "rprop" and settings.lr_schedule != "constant":
+        yield ("lr_schedule",), "with --optimizer rprop, which sizes its own steps after the first"
     if "lr" not in settings.derived:
         yield ("lr_factor",), "when --lr, a preset or a config file sets the rates"
 

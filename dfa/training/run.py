@@ -130,7 +130,9 @@ class Run:
         ]
         for rule in [settings.rule, "backprop"] if settings.diagnostics else []:
             jobs.append(Job(replace(schedule, rule=rule, micro_batches=1, delay=0), outline.batch))
-        jobs = [job._replace(late_offsets=outline.zeros.late_offsets) for job in jobs]
+        jobs = [
+            job._replace(late_offsets=outline.zeros.late_offsets, bounds=data.encoding.device_bounds) for job in jobs
+        ]
         worker = Worker(world, outline.device, jobs, data.encoding.device_scaling, settings.transport)
         fingerprint = world.from_root(data.fingerprint)
         training, evaluation, *probes = worker.sweeps
