@@ -16,6 +16,7 @@ DEVICES = {
     "cpu-threads": {"threads": 2},
     "gpu-kernels": {"kernels": "gpu"},
 }
+EVERY_DEVICE = ["numpy", "cpu", "cpu-threads", pytest.param("gpu-kernels", marks=pytest.mark.slow)]
 
 
 def compare(sizes, activations, batch, rows, rule, optimizer, tolerance=2e-4, **flags):
@@ -40,7 +41,7 @@ def compare(sizes, activations, batch, rows, rule, optimizer, tolerance=2e-4, **
     return tensors(folder)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", EVERY_DEVICE)
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
 @pytest.mark.parametrize("rule", ["dfa", "backprop"])
 def test_odd_shapes_and_a_short_last_batch(device, rule, optimizer):
@@ -52,7 +53,7 @@ def test_float64(device):
     compare([37, 83, 7, 5], ["tanh", "relu"], 13, 45, "dfa", "adam", 1e-10, precision="float64", **DEVICES[device])
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", EVERY_DEVICE)
 @pytest.mark.parametrize("flags", [{"delay": 1}, {"delay": 4}, {"micro_batches": 3}, {"micro_batches": 2, "delay": 2}])
 def test_schedules(device, flags):
     compare([21, 18, 40, 9, 4], ["tanh"] * 3, 7, 66, "dfa", "adam", **flags, **DEVICES[device])

@@ -35,6 +35,7 @@ def test_fit_predict_save_and_load():
             np.testing.assert_array_equal(copy.outputs(X[rows : 2 * rows]), model.outputs(X)[rows : 2 * rows])
 
 
+@pytest.mark.slow
 def test_an_array_changed_in_place_is_read_again():
     model, inputs = dfa.fit(X, Y, epochs=1, kernels="gpu"), X[:9].astype(np.float32)
     model.predict(inputs)

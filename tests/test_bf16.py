@@ -33,6 +33,7 @@ def test_rounding_keeps_eight_bits_with_ties_to_even():
     micro_batches=st.integers(1, 3),
     small_caches=st.booleans(),
 )
+@pytest.mark.slow
 def test_any_blocking_rounds_as_numpy_does(inputs, layers, batch, rule, micro_batches, small_caches):
     flags = save_samples(2 * batch, inputs, 1) | BF16 | {"layers": layers, "batch_size": batch, "rule": rule}
     flags |= {"micro_batches": micro_batches, "epochs": 1}
@@ -48,6 +49,7 @@ def test_any_blocking_rounds_as_numpy_does(inputs, layers, batch, rule, micro_ba
     assert_close(one, exact, 0.05)
 
 
+@pytest.mark.slow
 def test_ranks_micro_batches_and_emulation_keep_every_bit(monkeypatch):
     flags = save_samples(210, 131, 1) | BF16 | {"layers": [131, 133], "batch_size": 69}
     expected = tensors(train_here(**flags))

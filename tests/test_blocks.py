@@ -27,6 +27,7 @@ from dfa.training.run import Run
     small_caches=st.booleans(),
     vectors=st.sampled_from(["32", "64"]),
 )
+@pytest.mark.slow
 def test_any_blocking_matches_numpy(inputs, filled, layers, batch, rule, micro_batches, delay, small_caches, vectors):
     flags = save_samples(2 * batch + 9, inputs, filled) | {"layers": layers, "batch_size": batch, "rule": rule}
     flags |= {"optimizer": "momentum", "precision": "float64", "micro_batches": min(micro_batches, batch)}
@@ -48,6 +49,7 @@ def test_a_tall_batch_on_wide_layers():
 
 
 @pytest.mark.parametrize("vectors", ["32", "64"])
+@pytest.mark.slow
 def test_skipping_zeros_keeps_every_bit(monkeypatch, vectors):
     monkeypatch.setenv("DFA_VECTOR_BYTES", vectors)
     flags = save_samples(300, 200, 0.15) | {"layers": [150, 70], "batch_size": 70}

@@ -137,6 +137,7 @@ def odd_tiles(monkeypatch):
         ((12, 11, 3), ["conv8x3", "pool2", "conv5x3s2", 9], 20, "backprop", "float32"),
     ],
 )
+@pytest.mark.slow
 def test_any_tiles_give_numpys_step(odd_tiles, shape, layers, batch, rule, precision):
     odd_tiles(batch)
     formulas, work = Formulas(optimizer="momentum"), (build_network(shape, layers, 37, ["tanh"]), batch, rule)
@@ -147,6 +148,7 @@ def test_any_tiles_give_numpys_step(odd_tiles, shape, layers, batch, rule, preci
     assert np.linalg.norm(error) < tolerance * np.linalg.norm(expected)
 
 
+@pytest.mark.slow
 def test_a_launch_for_each_stage_gives_the_same_bits_as_staying():
     """The staying kernel invites 132 work-groups here, of which only as many as there are cores can run at once."""
     formulas, work = Formulas(), (build_network((50,), [60], 4, ["relu"]), 33, "dfa")

@@ -153,6 +153,7 @@ def test_a_callback_gets_a_convolutions_delta_for_every_pixel():
     np.testing.assert_allclose(-delta.sum(axis=(0, 1, 2)), seen[0].biases[0])
 
 
+@pytest.mark.slow
 def test_everything_at_once_on_every_device_and_on_several_ranks():
     np.savez("images.npz", x_train=np.tile(IMAGES, (4, 1, 1, 1)), y_train=np.tile(LABELS, 4))
     common = {

@@ -52,7 +52,7 @@ def drawn(seed, count, data):
         }
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 7, 20])
+@pytest.mark.parametrize("ranks", [2, 3, 7, pytest.param(20, marks=pytest.mark.slow)])
 def test_random_jobs_match_one_process_with_synchronous_sends(blobs, ranks):
     """Twenty ranks are enough to send the error down a tree."""
     configurations = list(drawn(ranks, 10 if ranks < 20 else 4, blobs))

@@ -61,7 +61,7 @@ def test_random_graphs(device, names, shape, seed, dtype):
     check_graph(names, shape, seed, dtype, device)
 
 
-@pytest.mark.system
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, len(STEPS), 2))
 def test_every_operation_with_the_gpu_kernels(first):
     """Each graph is a program to compile, so operations go two at a time."""
