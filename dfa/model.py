@@ -127,10 +127,7 @@ class Model:
         bounds = self.description.encoding.device_bounds
         return None if bounds is None else tuple(bounds.astype(self.description.precision))
 
-    def _samples(
-        self,
-        data: Data,
-    ) -> Samples:
+    def _samples(self, data: Data) -> Samples:
         return self.description.encoding.samples(self._read(data, None))
 
     def _read(self, data: Data, targets: ArrayLike | None) -> Samples | Table:

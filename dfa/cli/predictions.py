@@ -38,12 +38,18 @@ def predict_file(world: World, request: Namespace) -> None:
     rows = world.from_root(lambda: arrays.rows)
     predictor = Predictor(world, model, description, settings, console.say)
     inputs = Arrays(rows, arrays.inputs if arrays else None)
-    answers = predictor.run(inputs, description.answers)
-    chances = predictor.run(inputs, description.probabilities) if request.probabilities else None
+    # With many classes the sums are large, so they are kept only if their probabilities are wanted.
+    kept = predictor.run(inputs, np.asarray if request.probabilities else description.answers)
     console.say(f"{rows:,} predictions by {description.network} on {predictor.worker(rows).device.name}")
-    world.attempt(
-        lambda: _report(request, description, samples, arrays.targets, np.asarray(answers), chances, console), [0]
-    )
+
+    def report() -> None:
+        assert kept is not None
+        answers, chances = kept, None
+        if request.probabilities:
+            answers, chances = description.answers(kept), description.probabilities(kept)
+        _report(request, description, samples, arrays.targets, answers, chances, console)
+
+    world.attempt(report, [0])
 
 
 def _samples(request: Namespace, description: Description, console: Console) -> Samples:
@@ -120,7 +126,10 @@ def _write(path: Path, rows: Iterable[Iterable[object]], console: Console) -> No
 
 def as_cell(value: object) -> str:
     """A spreadsheet would run text that starts like a formula. A leading apostrophe keeps it text."""
+    if isinstance(value, float):
+        digits = 9 if abs(value) < 1e4 else 15  # a large quantity, such as a timestamp, has its detail further down
+        return f"{value:.{digits}g}"
     if not isinstance(value, str):
-        return f"{value:.{9 if abs(value) < 1e4 else 15}g}" if isinstance(value, float) else str(value)
+        return str(value)
     harmless = not value.lstrip().startswith(("=", "+", "-", "@")) or re.fullmatch(r"[+-]?[\d.]*", value)
     return value if harmless else f"'{value}"

@@ -11,7 +11,7 @@ from itertools import product
 import numpy as np
 
 from dfa.basics import machine
-from dfa.basics.arrays import Array
+from dfa.basics.arrays import EXACT_IN_FLOAT64, Array
 from dfa.data.samples import listed
 from dfa.data.table import WIDE, Table, distinct, fits_single, numbered
 from dfa.errors import DfaError
@@ -140,7 +140,7 @@ def _numbers_the_rows(table: Table, name: str, numbers: Array) -> bool:
     named_so = _ROW_NUMBER.fullmatch(name) or (name.lower().endswith("id") and np.ptp(numbers) < 2 * len(numbers))
     if not named_so or (numbers != numbers.round()).any():
         return False
-    long = np.abs(numbers).max() >= 2**53
+    long = np.abs(numbers).max() >= EXACT_IN_FLOAT64
     return len(set(table.text(name)) if long else np.unique(numbers)) == len(numbers)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dfa.basics.arrays import Array
+from dfa.basics.arrays import EXACT_IN_FLOAT64, Array
 from dfa.data.samples import Samples
 from dfa.errors import DfaError
 
@@ -127,7 +127,7 @@ def _is_constant(low: Array, high: Array) -> Array:
 def _differ_by_rounding(low: float, high: float) -> bool:
     """For a column whose ends are close, or tiny."""
     size = max(abs(low), abs(high))
-    if size < 2**53 and low.is_integer() and high.is_integer():
+    if size < EXACT_IN_FLOAT64 and low.is_integer() and high.is_integer():
         return False
     if high - low <= _ROUNDING**2 * np.finfo(float).eps * size:
         return True

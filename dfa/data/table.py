@@ -13,7 +13,7 @@ from decimal import Decimal
 
 import numpy as np
 
-from dfa.basics.arrays import Array
+from dfa.basics.arrays import EXACT_IN_FLOAT32, EXACT_IN_FLOAT64, Array
 from dfa.data.samples import listed
 from dfa.errors import DfaError
 
@@ -26,7 +26,6 @@ _DURATION = re.compile(r"(-?\d+) (|milli|micro|nano)seconds")  # as NumPy writes
 _IN_A_SECOND = {"": 1, "milli": 1e3, "micro": 1e6, "nano": 1e9}
 _INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
-_EXACT_IN_SINGLE, _EXACT_IN_DOUBLE = 2**24, 2**53  # whole numbers below these
 WIDE = 100
 """A table with more columns keeps them in single precision where it can, which halves its memory."""
 
@@ -120,7 +119,7 @@ class Table:
         if cells.dtype.kind != "f":
             return cells
         values, where = np.unique(cells, return_inverse=True)
-        if self.spelling and (np.abs(values) >= _EXACT_IN_DOUBLE).any():
+        if self.spelling and (np.abs(values) >= EXACT_IN_FLOAT64).any():
             return np.where(np.isnan(cells), "", self.spelt(name))
         return np.array(["" if np.isnan(v) else np.format_float_positional(v, trim="-") for v in values], object)[where]
 
@@ -198,7 +197,7 @@ def fits_single(column: Array) -> bool:
     size = max(abs(low), abs(high))
     if size == 0 or low > high:
         return True
-    return 1e-30 < size < _EXACT_IN_SINGLE and high - low > size / 256
+    return 1e-30 < size < EXACT_IN_FLOAT32 and high - low > size / 256
 
 
 def tidy_columns(origin: object, names: list[str], cells: Iterable[Array], notes: list[str]) -> dict[str, Array]:

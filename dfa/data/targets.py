@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dfa.basics.arrays import Array
+from dfa.basics.arrays import EXACT_IN_FLOAT64, Array
 from dfa.data.columns import FEW
 from dfa.data.samples import Samples
 from dfa.data.scaling import column_statistics
@@ -177,7 +177,7 @@ def class_labels(samples: Samples) -> Array:
             raise DfaError(f"{samples.origin}: the targets have {labels.shape[1]} columns, and are not one-hot labels")
         return np.asarray(labels.argmax(axis=1))
     if labels.dtype.kind == "f":
-        if not (np.abs(labels) < 2**53).all() or (labels != labels.round()).any():
+        if not (np.abs(labels) < EXACT_IN_FLOAT64).all() or (labels != labels.round()).any():
             raise DfaError(
                 f"{samples.origin}: class labels must be whole numbers or text. For quantities, say --task regress"
             )

@@ -18,6 +18,11 @@ class Rule:
     mirrored: bool = False
     """Layerwise rules: a fixed random matrix stands in for the weights above."""
 
+    @property
+    def has_feedback(self) -> bool:
+        """Whether errors go back through matrices besides the weights."""
+        return self.route == "direct" or self.mirrored
+
 
 RULES: dict[str, Rule] = {
     "dfa": Rule(),  # Nøkland 2016

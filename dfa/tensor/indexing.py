@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from dfa.basics.arrays import Array
+from dfa.basics.arrays import EXACT_IN_FLOAT32, Array
 from dfa.formulas import expr
 from dfa.tensor import graph
 from dfa.tensor.tracing import ShapeError, Tensor, apply, as_tensor, common_shape
-from dfa.tensor.transforms import EXACT_IN_FLOAT32
 
 
 def picked(x: Tensor, places: Array | Tensor, axes: int) -> Tensor:

@@ -4,14 +4,14 @@ from functools import reduce
 
 import numpy as np
 
-from dfa.basics.arrays import Array
+from dfa.basics.arrays import EXACT_IN_FLOAT32, Array
 from dfa.errors import DfaError
 from dfa.formulas.activations import ACTIVATIONS
 from dfa.network import Pair
 from dfa.tensor import graph, operations
 from dfa.tensor.indexing import picked
 from dfa.tensor.tracing import Operand, ShapeError, Tensor, apply, as_tensor
-from dfa.tensor.transforms import EXACT_IN_FLOAT32, traced_or_at_once
+from dfa.tensor.transforms import traced_or_at_once
 
 
 @traced_or_at_once(1)

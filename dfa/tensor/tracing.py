@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -95,7 +94,7 @@ class Tensor:
         if not node.size:
             raise ShapeError(f"a tensor cannot be empty, and this has shape {node.shape}")
         self.node, self.kind = node, kind
-        self.shape, self.ndim, self.size = node.shape, len(node.shape), math.prod(node.shape)
+        self.shape, self.ndim, self.size = node.shape, len(node.shape), node.size
 
     __add__ = __radd__ = _operator(lambda a, b: a + b)
     __mul__ = __rmul__ = _operator(lambda a, b: a * b)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dfa.basics import machine
-from dfa.basics.arrays import Array
+from dfa.basics.arrays import EXACT_IN_FLOAT32, Array
 from dfa.config.sources import resolve
 from dfa.errors import DfaError
 from dfa.tensor import graph, passes
@@ -24,7 +24,6 @@ from dfa.tensor.tracing import Kind, ShapeError, Tensor, as_tensor, kind_of
 from dfa.tensor.trees import Structure, flatten, unflatten
 
 Function = Callable[..., Any]
-EXACT_IN_FLOAT32 = 2**24
 _RESULT_TYPES: dict[str, type] = {"b": np.bool, "i": np.int64}
 _SIGNATURE = attrgetter("shape", "dtype")
 _tracing: ContextVar[bool] = ContextVar("tracing", default=False)

@@ -45,9 +45,8 @@ def check_outputs(settings: Settings, description: Description) -> None:
             "Use identity or tanh"
         )
     # These losses push the wrong classes down without end. If those are most, every output sticks at the bound.
-    if settings.loss in ("hinge", "binary-cross-entropy") and (
-        lowest > -1 or lowest > -math.inf and targets.outputs > 2
-    ):
+    would_stick = lowest > -1 or (math.isfinite(lowest) and targets.outputs > 2)
+    if settings.loss in ("hinge", "binary-cross-entropy") and would_stick:
         raise DfaError(
             f"--loss {settings.loss} needs outputs far below 0, and --output-activation {activation} stops at "
             f"{lowest:.2g}. Use identity"
@@ -77,7 +76,7 @@ def _about_learning(settings: Settings, description: Description) -> Iterator[Id
     rule, hidden = RULES[settings.rule], description.network.layers[:-1]
     if all(layer.window for layer in hidden):
         yield ("dropout",), "with no dense hidden layer"
-    if rule.route != "direct" and not rule.mirrored:
+    if not rule.has_feedback:
         yield _FEEDBACK, f"with --rule {settings.rule}, which has no feedback matrix"
     if settings.feedback == "supplied":
         yield _FEEDBACK, "when --init supplies the feedback matrices"

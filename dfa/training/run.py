@@ -58,9 +58,13 @@ class Outline(NamedTuple):
         bare = world.from_root(lambda: data.without_arrays())
         settings, description = world.from_root(lambda: completed(settings, bare.encoding, bare.training_rows))
         network, batch = description.network, batch_rows(settings, bare.training_rows)
-        if not world.from_root(lambda: checkpoint is not None):
-            world.attempt(lambda: check_outputs(settings, description), [0])
-        world.attempt(lambda: check_effects(settings, description, bool(earlier.encoding) and not earlier.own), [0])
+
+        def check() -> None:
+            if checkpoint is None:  # a stored run may finish as it began
+                check_outputs(settings, description)
+            check_effects(settings, description, inherits=bool(earlier.encoding) and not earlier.own)
+
+        world.attempt(check, [0])
         formulas = description.formulas(
             loss=settings.loss,
             optimizer=settings.optimizer,
@@ -155,8 +159,7 @@ class Run:
 
     @property
     def has_feedback(self) -> bool:
-        """Whether there are matrices besides the weights for errors to go back through."""
-        return self.worker.network.last > 0 and bool(set(self.worker.tensor_names) - {"weight", "bias"})
+        return self.worker.network.last > 0 and RULES[self.settings.rule].has_feedback
 
     @property
     def saved_names(self) -> list[str]:
