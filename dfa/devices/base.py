@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from dfa.basics.arrays import Array, stored_type
 from dfa.basics.parts import LINE, round_up
-from dfa.devices.memory import Arena, Block, Panel, View
+from dfa.devices.memory import Arena, Panel, Strip, View
 from dfa.devices.ops import Op
 from dfa.formulas.traced import Formulas
 from dfa.network import Network
@@ -132,25 +132,25 @@ class Device(ABC):
 
     def read(self, view: View, slot: int = 0) -> Array:
         self.pull(view.span(slot))
-        return np.hstack([self.block(view, block, slot) for block in view.blocks()])
+        return np.hstack([self.strip(view, strip, slot) for strip in view.strips()])
 
     def write(self, view: View, values: Array | float, slot: int = 0) -> None:
         self.pull(view.span(slot))
         values = np.broadcast_to(values, view.shape)
-        for block in view.blocks():
-            self.block(view, block, slot)[:] = values[:, block.columns.start : block.columns.stop]
+        for strip in view.strips():
+            self.strip(view, strip, slot)[:] = values[:, strip.columns.start : strip.columns.stop]
         self.push(view.span(slot))
 
-    def block(self, view: View, block: Block, slot: int = 0) -> Array:
-        """One block of a view, as an array that shares the host's memory."""
+    def strip(self, view: View, strip: Strip, slot: int = 0) -> Array:
+        """One strip of a view, as an array that shares the host's memory."""
         size = self.dtype.itemsize
-        offset = (block.offset + slot * view.tensor.slot_size) * size
+        offset = (strip.offset + slot * view.matrix.slot_size) * size
         return np.ndarray(
-            (len(view.rows), len(block.columns)), self.dtype, self.host, offset, (block.stride * size, size)
+            (len(view.rows), len(strip.columns)), self.dtype, self.host, offset, (strip.stride * size, size)
         )
 
     def read_steps(self, view: View, steps: range) -> Array:
-        """The rows of several slots of a one-block tensor, one slot after another."""
+        """The rows of several slots of a one-strip matrix, one slot after another."""
         span, array = self._steps(view, steps)
         self.pull(span)
         return array[:, : len(view.columns)].copy()
@@ -161,7 +161,7 @@ class Device(ABC):
         self.push(span)
 
     def _steps(self, view: View, steps: range) -> tuple[slice, Array]:
-        (block,) = view.tensor.blocks
-        size = view.tensor.slot_size
-        span = slice(block.offset + steps.start * size, block.offset + steps.stop * size)
-        return span, self.host[span].reshape(-1, block.stride)
+        (strip,) = view.matrix.strips
+        size = view.matrix.slot_size
+        span = slice(strip.offset + steps.start * size, strip.offset + steps.stop * size)
+        return span, self.host[span].reshape(-1, strip.stride)

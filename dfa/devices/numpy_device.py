@@ -31,7 +31,7 @@ class NumpyDevice(Device):
 
     def allocate(self, arena: Arena) -> None:
         super().allocate(arena)
-        self._blocks = cache(lambda view, slot: [self.block(view, block, slot) for block in view.blocks()])
+        self._strips = cache(lambda view, slot: [self.strip(view, strip, slot) for strip in view.strips()])
 
     def feed(
         self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32], first: int = 0, total: int = 0
@@ -66,15 +66,15 @@ class NumpyDevice(Device):
         return program
 
     def _at(self, view: View, step: int) -> Array:
-        """The view's numbers. Only a view of one block can be written through the result."""
-        tensor = view.tensor
-        if tensor.window and tensor.base:
-            array = numpy_images.patches(self._at(tensor.base.whole, step), tensor.window)[
+        """The view's numbers. Only a view of one strip can be written through the result."""
+        matrix = view.matrix
+        if matrix.window and matrix.base:
+            array = numpy_images.patches(self._at(matrix.base.whole, step), matrix.window)[
                 view.rows.start : view.rows.stop
             ]
         else:
-            blocks = self._blocks(view, step % tensor.slots)
-            array = blocks[0] if len(blocks) == 1 else np.hstack(blocks)
+            strips = self._strips(view, step % matrix.slots)
+            array = strips[0] if len(strips) == 1 else np.hstack(strips)
         return array.T if view.transposed else array
 
     def _images(self, view: View, size: Pair, step: int) -> Array:

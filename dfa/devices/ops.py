@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from dfa.devices.memory import Tensor, View
+from dfa.devices.memory import Matrix, View
 from dfa.formulas.expr import FUNCTIONS
 from dfa.network import Pair
 
@@ -78,7 +78,7 @@ class Matmul(Op):
 
     @property
     def panelled(self) -> View:
-        """The operand whose blocks say how the columns are shared out."""
+        """The operand whose strips say how the columns are shared out."""
         return self.out if self.a.transposed or self.b.transposed else self.b
 
     def cut(self, rows: range | None, columns: range | None) -> Matmul:
@@ -182,7 +182,7 @@ class Score(RowOp):
 
 @dataclass(frozen=True)
 class Combine(RowOp):
-    """out = source, out += source or out *= source. Each is within one block."""
+    """out = source, out += source or out *= source. Each is within one strip."""
 
     out: View
     source: View
@@ -345,7 +345,7 @@ class Settle(Op):
 
     out: View
     sums: View
-    patches: Tensor
+    patches: Matrix
     finish: Optimize | None
     READ = ("sums",)
     WRITTEN = ("out",)
@@ -357,7 +357,7 @@ class Settle(Op):
 
 @dataclass(frozen=True)
 class Permute(Op):
-    """Rearranges one block of weights, whose rows are (channel, tap), for going backwards through an image."""
+    """Rearranges one strip of weights, whose rows are (channel, tap), for going backwards through an image."""
 
     out: View
     source: View

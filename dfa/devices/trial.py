@@ -17,7 +17,7 @@ def try_matmuls(device: Device) -> None:
     todo = []
     for rows, terms, columns in _SHAPES:
         b = arena.panelled(terms, device.panels(terms, columns, rows))
-        todo.append(Matmul(arena.tensor(rows, [columns]), arena.tensor(rows, [terms]), b))
+        todo.append(Matmul(arena.matrix(rows, [columns]), arena.matrix(rows, [terms]), b))
     device.allocate(arena)
     for op in todo:
         for view in op.a, op.b:

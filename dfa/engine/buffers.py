@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from dfa.basics.parts import LINE, round_up, row_stride
 from dfa.devices.base import Device
-from dfa.devices.memory import Arena, Panel, Tensor, View
+from dfa.devices.memory import Arena, Matrix, Panel, View
 from dfa.engine.parameters import layout
 from dfa.network import Slice, Window
 from dfa.parallel.actions import ring_slots
@@ -54,7 +54,7 @@ class Buffers:
         return self._reserved("input", batch, [Panel(inputs, row_stride(inputs), thread)], self._ring, copies)
 
     def output(self, layer: int) -> View:
-        """A block for each slice, so that each is one message."""
+        """A strip for each slice, so that each is one message."""
         pieces = self.schedule.placement.layers[layer]
         tall, _, stride = self.schedule.layout(Value("output", 0, pieces[0]))
         return self._reserved(
@@ -79,19 +79,19 @@ class Buffers:
         schedule, layer = self.schedule, self._network.layers[piece.layer]
         if piece.layer == self._network.last:
             return self.error().cut(None, piece.neurons)
-        panels = _one_block(piece) if layer.window else layout(self.device, schedule, piece)
-        if schedule.route == "layerwise":  # there it is also a left-hand matrix, whose blocks must share a stride
+        panels = _one_strip(piece) if layer.window else layout(self.device, schedule, piece)
+        if schedule.route == "layerwise":  # there it is also a left-hand matrix, whose strips must share a stride
             panels = [panel._replace(stride=max(each.stride for each in panels)) for panel in panels]
         return self._reserved(("delta", piece), schedule.batch * layer.kept, panels, schedule.lag(piece.layer) + 1)
 
     def pooled(self, name: str, piece: Slice) -> View:
         """For a convolution: something with the shape of its output, and no border."""
         rows = self.schedule.batch * self._network.layers[piece.layer].kept
-        return self._reserved((name, piece), rows, _one_block(piece), self.schedule.lag(piece.layer) + 1)
+        return self._reserved((name, piece), rows, _one_strip(piece), self.schedule.lag(piece.layer) + 1)
 
     def unpooled(self, name: str, piece: Slice, rows: int) -> View:
         """For a convolution: room for some pixels, which lasts only within a task."""
-        return self._reserved((name, piece), rows, _one_block(piece), 1)
+        return self._reserved((name, piece), rows, _one_strip(piece), 1)
 
     def flat(self, images: View) -> View:
         """The same memory, with a sample's pixels along one row."""
@@ -101,9 +101,9 @@ class Buffers:
         return self._reserved(key, rows, [Panel(width, row_stride(width))], 1)
 
     def gradient(self, weights: View) -> View:
-        """The part that matches `weights`, of a tensor laid out like theirs."""
-        tensor = weights.tensor
-        return self._reserved(("gradient", tensor), tensor.rows, _panels_of(tensor), 1).cut(
+        """The part that matches `weights`, of a matrix laid out like theirs."""
+        matrix = weights.matrix
+        return self._reserved(("gradient", matrix), matrix.rows, _panels_of(matrix), 1).cut(
             weights.rows, weights.columns
         )
 
@@ -119,7 +119,7 @@ class Buffers:
 
     def neuron_row(self, name: str, weights: View) -> View:
         """A number for each neuron of a slice, laid out like its weights."""
-        return self._reserved((name, weights.tensor), 1, _panels_of(weights.tensor), 1)
+        return self._reserved((name, weights.matrix), 1, _panels_of(weights.matrix), 1)
 
     def factors(self, rate: float, decay: float) -> View:
         self.rates.add((rate, decay))
@@ -154,9 +154,9 @@ class Buffers:
         return self._views[key]
 
 
-def _panels_of(tensor: Tensor) -> list[Panel]:
-    return [Panel(len(block.columns), block.stride, block.thread) for block in tensor.blocks]
+def _panels_of(matrix: Matrix) -> list[Panel]:
+    return [Panel(len(strip.columns), strip.stride, strip.thread) for strip in matrix.strips]
 
 
-def _one_block(piece: Slice) -> list[Panel]:
+def _one_strip(piece: Slice) -> list[Panel]:
     return [Panel(piece.width, round_up(piece.width, LINE))]

@@ -59,9 +59,9 @@ def skips_losers(buffers: Buffers, piece: Slice) -> bool:
 
 
 def add_winners(buffers: Buffers, piece: Slice, rows: range, patches: View) -> AddWinners:
-    images, window = patches.tensor.base, patches.tensor.window
+    images, window = patches.matrix.base, patches.matrix.window
     assert images and window
-    runs = math.prod(window.kernel) * sum(ceil_div(len(block.columns), LINE) for block in images.blocks)
+    runs = math.prod(window.kernel) * sum(ceil_div(len(block.columns), LINE) for block in images.strips)
     sums = buffers.scratch(("winner sums", piece), piece.width, round_up(runs, RUN_GROUP) * LINE)
     return AddWinners(sums, patches, *_cells(buffers, piece, rows), fresh=rows.start == 0)
 
@@ -84,17 +84,17 @@ def pass_back(buffers: Buffers, piece: Slice, target: Slice, rows: range, weight
     taps = math.prod(reading.kernel)
     if window:  # a convolution of δa, spread out by the stride, with the kernel turned half a turn
         turned = buffers.scratch(("turned", piece, target), piece.width * taps, target.width)
-        stride = turned.tensor.blocks[0].stride
+        stride = turned.matrix.strips[0].stride
         first, steps = (taps - 1) * stride, (1, -stride, taps * stride)
         yield (spread := unpool(buffers, piece, rows, _frame(window)))
-        left = buffers.patches(spread.out.tensor.whole, Window(spread.frame.size, window.kernel))
+        left = buffers.patches(spread.out.matrix.whole, Window(spread.frame.size, window.kernel))
     else:  # a dense layer: its columns change from channel-first order to that of the stored image
-        pixel, out = out.tensor.blocks[0].stride, buffers.flat(out)
+        pixel, out = out.matrix.strips[0].stride, buffers.flat(out)
         turned = buffers.scratch(("turned", piece, target), piece.width, out.shape[1])
-        first, steps = 0, (1, pixel, turned.tensor.blocks[0].stride)
+        first, steps = 0, (1, pixel, turned.matrix.strips[0].stride)
         left = buffers.delta(piece)
     source = weight.cut(range(target.start * taps, target.stop * taps))
-    for block in source.blocks():
+    for block in source.strips():
         yield Permute(turned, source.cut(None, block.columns), taps, first + block.columns.start * steps[2], steps)
     yield Matmul(buffers.of_samples(out, rows), buffers.of_samples(left, rows), turned)
 

@@ -87,7 +87,7 @@ def time_tasks(
     for piece in worker.parameters:
         if piece.layer and not network.layers[piece.layer].window:
             below = sweep.buffers.output(piece.layer - 1)
-            for slot in range(below.tensor.slots):
+            for slot in range(below.matrix.slots):
                 device.write(below, random.random(below.shape) < 0.5, slot)
     order = np.arange(samples, dtype=np.int32) % schedule.batch
     sweep.begin(

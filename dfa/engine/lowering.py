@@ -101,7 +101,7 @@ class Lowering:
         yield Matmul(out, below, own.weight.values, bias, finish, self._scaling(below), rounded=self._rounds(piece))
         if finish and finish.slope and self._learning.dropout:
             first = sum(each.width for each in self._network.layers[: piece.layer]) + piece.start
-            for block in finish.slope.blocks():
+            for block in finish.slope.strips():
                 part, slope = out.cut(None, block.columns), finish.slope.cut(None, block.columns)
                 yield Dropout(
                     part, slope, buffers.keys(), self._learning.dropout, first + block.columns.start, samples=rows
@@ -115,7 +115,7 @@ class Lowering:
             yield GatherImages(
                 out, buffers.scaling(), image, frame, buffers.moves().cut(rows) if moved else None, samples=rows
             )
-        elif out.tensor.copies:
+        elif out.matrix.copies:
             yield Gather(out, buffers.scaling(), samples=rows)
 
     def _score(self, rows: range) -> Iterator[Op]:
@@ -125,7 +125,7 @@ class Lowering:
         if self._keeps_outputs or not scored:
             yield from _joined(buffers.predictions().cut(rows), outputs, rows)
         if scored:
-            if len(outputs.tensor.blocks) > 1:
+            if len(outputs.matrix.strips) > 1:
                 joined = buffers.scratch("joined", self._schedule.batch, self._network.outputs).cut(rows)
                 yield from _joined(joined, outputs, rows)
                 outputs = joined
@@ -153,7 +153,7 @@ class Lowering:
             yield (added := convolution.add_winners(buffers, piece, rows, below))
             if rows.stop == self._schedule.batch:
                 out, finish = self._ending(own.weight, piece, rows)
-                yield Settle(out, added.sums, below.tensor, finish)
+                yield Settle(out, added.sums, below.matrix, finish)
             return
         if layer.kept < layer.positions:
             yield (unpooled := convolution.unpool(buffers, piece, rows))
@@ -187,7 +187,7 @@ class Lowering:
             total, *others = (buffers.passed_back(source, piece) for source in layers[piece.layer + 1])
             own_rows = buffers.of_samples(total, rows)
             yield from (Combine(own_rows, buffers.of_samples(other, rows), "add", samples=rows) for other in others)
-            for block in delta.blocks():
+            for block in delta.strips():
                 part, factor = delta.cut(None, block.columns), own_rows.cut(None, block.columns)
                 yield Combine(part, factor, "multiply", samples=rows)
         weight = own.backward.values if own.backward and self._rule.mirrored else own.weight.values
@@ -226,9 +226,9 @@ class Lowering:
         return self._buffers.of_samples(self._buffers.delta(piece), rows)
 
     def _scaling(self, inputs: View) -> View | None:
-        return None if inputs.tensor.copies else self._buffers.scaling()
+        return None if inputs.matrix.copies else self._buffers.scaling()
 
 
 def _joined(out: View, source: View, rows: range) -> Iterator[Op]:
-    for block in source.blocks():
+    for block in source.strips():
         yield Combine(out.cut(None, block.columns), source.cut(None, block.columns), "copy", samples=rows)

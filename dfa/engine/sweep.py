@@ -109,7 +109,7 @@ class Sweep:
         device, order = self._device, np.zeros(1, np.int32)
         held = paged_zeros(like.size, like.dtype).reshape(1, -1)
         program, view = self.runner.program(self.schedule.tasks[0]), self.buffers.predictions()
-        outputs, span = device.block(view, next(view.blocks())), view.span()
+        outputs, span = device.strip(view, next(view.strips())), view.span()
 
         def replay(sample: Array) -> Array:
             held[:] = sample.reshape(1, -1)
@@ -150,7 +150,7 @@ class Sweep:
         step, row = divmod(samples - 1, self.schedule.batch)
 
         def read(view: View) -> Array:
-            return self._device.read(buffers.of_samples(view, range(row + 1)), step % view.tensor.slots)
+            return self._device.read(buffers.of_samples(view, range(row + 1)), step % view.matrix.slots)
 
         if not window:
             return read(buffers.delta(piece))

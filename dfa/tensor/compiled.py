@@ -57,7 +57,7 @@ class Compiled:
 
     def _host(self, view: View, shape: Shape) -> Array:
         """The host's memory for a matrix, in a shape that has the same last axis."""
-        return self.device.block(view, next(view.blocks())).reshape(shape)
+        return self.device.strip(view, next(view.strips())).reshape(shape)
 
     def _reader(self, place: Place) -> Callable[[], Array]:
         stored, entries = place

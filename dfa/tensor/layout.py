@@ -53,11 +53,11 @@ class Memory:
         self._lasting: set[View] = set()
 
     def temporary(self, shape: tuple[int, int]) -> View:
-        return self._free[shape].pop() if self._free[shape] else self.arena.tensor(shape[0], [shape[1]])
+        return self._free[shape].pop() if self._free[shape] else self.arena.matrix(shape[0], [shape[1]])
 
     def lasting(self, shape: tuple[int, int]) -> View:
         """For what the host writes."""
-        view = self.arena.tensor(shape[0], [shape[1]])
+        view = self.arena.matrix(shape[0], [shape[1]])
         self._lasting.add(view)
         return view
 

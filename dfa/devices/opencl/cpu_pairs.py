@@ -16,8 +16,8 @@ def paired_left(a: View, room: View, lag: int) -> Paired:
     width = ceil_div(a.shape[1], 2)
     words = Arena.overlay(room, a.shape[0], width, row_stride(width + LINE))
     return words, [
-        _record(Kind.PAIR_ALONG, a.cut(None, block.columns), words, lag)._replace(first_unit=block.columns.start)
-        for block in a.blocks()
+        _record(Kind.PAIR_ALONG, a.cut(None, strip.columns), words, lag)._replace(first_unit=strip.columns.start)
+        for strip in a.strips()
     ]
 
 
@@ -29,8 +29,8 @@ def paired_right(panel: View, room: View, lag: int) -> Paired:
 def _down(source: View, room: View, stride: int, lag: int) -> Paired:
     words = Arena.overlay(room, ceil_div(source.shape[0], 2), source.shape[1], stride)
     return words, [
-        _record(Kind.PAIR_DOWN, source.cut(None, block.columns), words.cut(None, block.columns), lag)
-        for block in source.blocks()
+        _record(Kind.PAIR_DOWN, source.cut(None, strip.columns), words.cut(None, strip.columns), lag)
+        for strip in source.strips()
     ]
 
 

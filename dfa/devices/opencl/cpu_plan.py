@@ -39,18 +39,18 @@ class Planner:
     def __init__(self, shape: CpuShape, encoder: Encoder, arena: Arena, rounds: bool) -> None:
         self._shape, self._encoder = shape, encoder
         # Each thread's room for transposing. Its pages cost nothing until they are touched.
-        widest = max((len(tensor.whole.columns) for tensor in arena.tensors), default=0)
+        widest = max((len(matrix.whole.columns) for matrix in arena.matrices), default=0)
         size = max(4 * LEFT_BLOCK, (widest + LINE) * shape.panel * shape.width)
-        self._scratch = [arena.tensor(1, [size]) for _ in range(shape.threads)]
+        self._scratch = [arena.matrix(1, [size]) for _ in range(shape.threads)]
         self._gathering = {
-            (thread, turned): arena.tensor(1, [20 * LEFT_BLOCK])
+            (thread, turned): arena.matrix(1, [20 * LEFT_BLOCK])
             for thread in range(shape.threads)
             for turned in (False, True)
         }
         # For bf16: the same for a left-hand matrix in pairs, and room for a right-hand one.
         words = max(20 * LEFT_BLOCK, TILE_ROWS * (widest + 8 * LINE))
-        self._paired_left = {key: arena.tensor(1, [words]) for key in self._gathering if rounds}
-        self._paired_right = [arena.tensor(1, [size]) for _ in self._scratch if rounds]
+        self._paired_left = {key: arena.matrix(1, [words]) for key in self._gathering if rounds}
+        self._paired_right = [arena.matrix(1, [size]) for _ in self._scratch if rounds]
 
     def plan(self, ops: Sequence[Op]) -> list[Record]:
         """A thread gathers its own copy of the next batch without waiting for the others to end the last step."""
@@ -78,7 +78,7 @@ class Planner:
     def _chunks(self, op: Op, thread: int) -> Iterator[Chunk]:
         if isinstance(op, Matmul):
             op = replace(op, a=Arena.copy_of(op.a, thread))
-            panels = [block.columns for block in op.panelled.blocks()]
+            panels = [strip.columns for strip in op.panelled.strips()]
             # A lone sample takes any width at once.
             if op.a.shape[0] > 1 or op.a.transposed or op.rounded or not op.start:
                 panels = [tile for columns in panels for tile in self._shape.tiles(columns)]
@@ -95,17 +95,17 @@ class Planner:
 
     def _forward(self, op: Matmul, thread: int, panels: list[range]) -> Iterator[Chunk]:
         height, depth = op.a.shape
-        for terms in [range(depth)] if op.a.tensor.window and height > depth else _depth_blocks(depth):
+        for terms in [range(depth)] if op.a.matrix.window and height > depth else _depth_blocks(depth):
             start = op.start if terms.start == 0 else op.out
             finish = op.finish if terms.stop == depth else None
             deep = replace(op, a=op.a.cut(None, terms), b=op.b.cut(terms), start=start, finish=finish)
-            blocked = op.scaling or op.rounded or (len(panels) > 1 and height > 128 and not op.a.tensor.window)
+            blocked = op.scaling or op.rounded or (len(panels) > 1 and height > 128 and not op.a.matrix.window)
             for rows in _row_blocks(height, len(terms), op) if blocked else [range(height)]:
                 block = deep.cut(rows, None)
                 gathered, gathering = self._gathered(block.a, op, thread)
                 block, pairing = self._left_paired(replace(block, a=gathered), op, thread)
                 yield Chunk((terms.stop, rows.start, -1), gathering + pairing)
-                fetches = self._shape.threads > 1 and op.a.tensor.copies == 1 and len(terms) == depth
+                fetches = self._shape.threads > 1 and op.a.matrix.copies == 1 and len(terms) == depth
                 for group, records in self._by_panels(block, thread, panels, fetches):
                     yield Chunk((terms.stop, rows.start, group[-1].start), records)  # after its panels' update
 
@@ -113,7 +113,7 @@ class Planner:
         """A very tall batch is added up in parts that fit the caches. The order of the sum is the same."""
         batch, room = op.a.shape[1], op.finish.room if isinstance(op.finish, Optimize) else op.out
         parts = even_parts(
-            range(batch), ceil_div(batch, PIXEL_BLOCK if op.a.tensor.window else BATCH_BLOCK) if room else 1
+            range(batch), ceil_div(batch, PIXEL_BLOCK if op.a.matrix.window else BATCH_BLOCK) if room else 1
         )
         for turn, rows in enumerate(parts, 1 - len(parts)):
             part = replace(op, a=op.a.cut(None, rows), b=op.b.cut(rows), start=room if rows.start else op.start)
@@ -134,7 +134,7 @@ class Planner:
             height > 1
             and block_depth > PACK_ABOVE
             and block_depth * op.out.shape[1] > 64 * 6 * self._shape.width
-            and not op.a.tensor.window
+            and not op.a.matrix.window
         )
         for outer in _depth_blocks(height):
             for part in _row_blocks(len(outer), block_depth, op) if packs or op.scaling else [range(len(outer))]:
@@ -162,10 +162,10 @@ class Planner:
         records = [self._encoder.encode(op.cut(None, panel)) for panel in panels]
         if fetches:
             records[0] = records[0]._replace(next_offset=FETCH_A)
-        full, left = self._shape.panel * self._shape.width, op.a.tensor
+        full, left = self._shape.panel * self._shape.width, op.a.matrix
         skips = (
             self._shape.skips_zeros
-            and len(left.blocks) == 1
+            and len(left.strips) == 1
             and not left.window
             and op.a.shape[1] >= FEWEST_SPARSE_TERMS
             and all(record.columns <= full for record in records)
@@ -254,7 +254,7 @@ def _row_blocks(rows: int, depth: int, op: Matmul) -> list[range]:
 
 
 def _transposes(source: View, out: View, lag: int) -> Iterator[Record]:
-    for block in source.blocks():
-        target = Operand.of(out.cut(block.columns))
-        origin = Operand.of(source.cut(None, block.columns))
-        yield Record(Kind.TRANSPOSE, lag, rows=len(block.columns), columns=len(source.rows), out=target, a=origin)
+    for strip in source.strips():
+        target = Operand.of(out.cut(strip.columns))
+        origin = Operand.of(source.cut(None, strip.columns))
+        yield Record(Kind.TRANSPOSE, lag, rows=len(strip.columns), columns=len(source.rows), out=target, a=origin)

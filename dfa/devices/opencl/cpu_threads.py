@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dfa.basics.parts import LINE, ceil_div, even_parts, round_up
-from dfa.devices.memory import Panel, Tensor, View
+from dfa.devices.memory import Matrix, Panel, View
 from dfa.devices.ops import (
     AddWinners,
     Dropout,
@@ -109,7 +109,7 @@ class CpuShape:
 
 def gathers_own_batch(op: Op) -> bool:
     """Whether each thread that reads the batch gathers one for itself."""
-    return isinstance(op, Gather) and (op.out.tensor.copies > 1 or op.out.tensor.blocks[0].thread > 0)
+    return isinstance(op, Gather) and (op.out.matrix.copies > 1 or op.out.matrix.strips[0].thread > 0)
 
 
 def shares(op: Op, shape: CpuShape) -> list[Share]:
@@ -117,9 +117,9 @@ def shares(op: Op, shape: CpuShape) -> list[Share]:
         case Matmul():
             return list(_matmul_shares(op, shape))
         case Gather() if gathers_own_batch(op):
-            return [(op.out.tensor.blocks[0].thread + copy, op) for copy in range(op.out.tensor.copies)]
-        case Dropout() if any(block.thread for block in op.slope.tensor.blocks):
-            return [(next(op.slope.blocks()).thread, op)]
+            return [(op.out.matrix.strips[0].thread + copy, op) for copy in range(op.out.matrix.copies)]
+        case Dropout() if any(strip.thread for strip in op.slope.matrix.strips):
+            return [(next(op.slope.strips()).thread, op)]
         case AddWinners():
             threads = shape.sharers(math.prod(op.delta.shape) * op.patches.shape[1])
             return [
@@ -128,7 +128,7 @@ def shares(op: Op, shape: CpuShape) -> list[Share]:
         case Settle():
             parts = even_parts(range(len(op.out.rows)), shape.sharers(math.prod(op.out.shape) * 60))
             return [
-                (thread, op.cut(rows, block.columns)) for thread, rows in enumerate(parts) for block in op.out.blocks()
+                (thread, op.cut(rows, strip.columns)) for thread, rows in enumerate(parts) for strip in op.out.strips()
             ]
         case RowOp():
             rows, columns = max((view.shape for view in op.reads() + op.writes()), key=math.prod)
@@ -144,8 +144,8 @@ def shares(op: Op, shape: CpuShape) -> list[Share]:
 def _matmul_shares(op: Matmul, shape: CpuShape) -> Iterator[Share]:
     rows, columns = op.out.shape
     owned: dict[int, range] = {}
-    for block in op.panelled.blocks():
-        owned[block.thread] = range(owned.get(block.thread, block.columns).start, block.columns.stop)
+    for strip in op.panelled.strips():
+        owned[strip.thread] = range(owned.get(strip.thread, strip.columns).start, strip.columns.stop)
     threads = shape.sharers(rows * op.a.shape[1] * round_up(columns, LINE)) if 0 in owned else 1
     for owner, panels in owned.items():
         for turn, share in enumerate(even_parts(range(rows), max(1, threads // len(owned)), 8)):
@@ -159,7 +159,7 @@ class _Touch(NamedTuple):
     thread: int
 
     def clashes(self, other: _Touch) -> bool:
-        if self.view.tensor.copies > 1 and self.thread != other.thread:
+        if self.view.matrix.copies > 1 and self.thread != other.thread:
             return False
         return (self.writes or other.writes) and self.slot == other.slot and self.view.overlaps(other.view)
 
@@ -171,11 +171,11 @@ def stages(ops: Sequence[Op], shape: CpuShape) -> list[list[list[Share]]]:
     which in DFA wait for nothing but the error, run beside those of the large ones.
     """
     result: list[list[list[Share]]] = []
-    history: dict[Tensor, list[tuple[_Touch, int]]] = defaultdict(list)
-    floor, relayed = 0, dict[Tensor, int]()
+    history: dict[Matrix, list[tuple[_Touch, int]]] = defaultdict(list)
+    floor, relayed = 0, dict[Matrix, int]()
     for group in _groups(ops, shape):
         touches = [
-            _Touch(view.tensor.base.whole if view.tensor.base else view, op.lag % view.tensor.slots, writes, thread)
+            _Touch(view.matrix.base.whole if view.matrix.base else view, op.lag % view.matrix.slots, writes, thread)
             for thread, op in group
             for views, writes in ((op.reads(), False), (op.writes(), True))
             for view in views
@@ -183,7 +183,7 @@ def stages(ops: Sequence[Op], shape: CpuShape) -> list[list[list[Share]]]:
         waits = [
             stage if old.thread == new.thread else stage + 1
             for new in touches
-            for old, stage in history[new.view.tensor]
+            for old, stage in history[new.view.matrix]
             if new.clashes(old)
         ]
         if isinstance(group[0][1], Exchange):  # mail keeps its place in the order
@@ -191,11 +191,11 @@ def stages(ops: Sequence[Op], shape: CpuShape) -> list[list[list[Share]]]:
         stage, first = max([floor, *waits]), group[0][1]
         if isinstance(first, Matmul) and first.start and not first.a.transposed and all(thread for thread, _ in group):
             # Thread 0 starts on one part of a relayed batch while the next is made.
-            stage = relayed[first.out.tensor] = max(stage, relayed.get(first.out.tensor, -1) + 1)
+            stage = relayed[first.out.matrix] = max(stage, relayed.get(first.out.matrix, -1) + 1)
         result += [[] for _ in range(stage + 1 - len(result))]
         result[stage].append(group)
         for touch in touches:
-            history[touch.view.tensor].append((touch, stage))
+            history[touch.view.matrix].append((touch, stage))
     return result
 
 
@@ -215,7 +215,7 @@ def _groups(ops: Sequence[Op], shape: CpuShape) -> list[list[Share]]:
         ops, key=lambda op: not isinstance(op, Gather | GatherImages)
     ):  # a gather needs nothing, and would split a group
         parts = shares(op, shape)
-        if not (isinstance(op, Matmul) and len(parts) == len({block.thread for block in op.panelled.blocks()})):
+        if not (isinstance(op, Matmul) and len(parts) == len({strip.thread for strip in op.panelled.strips()})):
             members = []
             groups.append(parts)
         elif members and (_shifts(members[-1], op) or (fuse and all(_panelwise(member, op) for member in members))):
@@ -234,7 +234,7 @@ def _shifts(gradient: Matmul, op: Matmul) -> bool:
 
 def _panelwise(first: Matmul, second: Matmul) -> bool:
     """Whether each panel of the second depends on no other panel of the first."""
-    layouts = [[(block.columns, block.thread) for block in op.panelled.blocks()] for op in (first, second)]
+    layouts = [[(strip.columns, strip.thread) for strip in op.panelled.strips()] for op in (first, second)]
     # A feedback matmul opens a group: its δ must be ready before any block of the weights.
     if layouts[0] != layouts[1] or not (second.a.transposed or second.start):
         return False
@@ -244,7 +244,7 @@ def _panelwise(first: Matmul, second: Matmul) -> bool:
     ):
         return False
     return not any(
-        (view.tensor.base or view.tensor) is (written.tensor.base or written.tensor)
+        (view.matrix.base or view.matrix) is (written.matrix.base or written.matrix)
         for one, other in ((first, second), (second, first))
         for written in one.writes()
         for view in ([other.a, other.b] if other.b.transposed else [other.a])

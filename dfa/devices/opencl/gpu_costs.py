@@ -7,7 +7,7 @@ from operator import mul
 from typing import NamedTuple
 
 from dfa.basics.parts import ceil_div, round_up
-from dfa.devices.opencl.gpu_layout import RUN, Matrix, Product
+from dfa.devices.opencl.gpu_layout import RUN, Addressing, Product
 from dfa.devices.opencl.gpu_tiles import WARP, Gpu, Method, Tile
 
 MEETING = 1080
@@ -103,6 +103,6 @@ def _lookups(tile: Tile, product: Product) -> float:
     return total * ceil_div(tile.items, WARP) * tile.turns * tile.steps
 
 
-def _pieces(matrix: Matrix) -> int:
+def _pieces(matrix: Addressing) -> int:
     """In which a run is read."""
     return 1 if matrix.aligned else RUN

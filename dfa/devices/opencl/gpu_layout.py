@@ -30,14 +30,14 @@ class Axis(NamedTuple):
         return Axis(length, steps=(stride, 0, 0))
 
 
-class Matrix(NamedTuple):
+class Addressing(NamedTuple):
     rows: Axis = Axis()
     columns: Axis = Axis()
     slots: int = 0
     slot_size: int = 0
     aligned: bool = False
 
-    def covered(self, rows: int, columns: int) -> Matrix:
+    def covered(self, rows: int, columns: int) -> Addressing:
         """For tiles that together reach this far."""
         return self._replace(
             rows=self.rows._replace(ragged=rows > self.rows.length),
@@ -51,11 +51,11 @@ class Product(NamedTuple):
     rows: int
     columns: int
     depth: int
-    a: Matrix
-    b: Matrix
-    out: Matrix
-    start: Matrix
-    side: Matrix
+    a: Addressing
+    b: Addressing
+    out: Addressing
+    start: Addressing
+    side: Addressing
     a_along: bool
     b_along: bool
     """Whether the matrix's rows, as stored, run along the terms of the sum."""
@@ -83,7 +83,7 @@ def product_of(op: Matmul, record: Record, encoder: Encoder) -> tuple[Product, i
     if op.a.transposed and rows == 1 and not (a_columns.table or a_columns.inner):  # a column, read as a row
         a_rows, a_columns, a_along = Axis.strided(1, 0), a_rows, True
     # A patch's terms are taken pixel by pixel, as they lie in the image. The weights are stored channel by channel.
-    window = op.a.tensor.window
+    window = op.a.matrix.window
     taps = math.prod(window.kernel) if window and not a_columns.table else 1
     b_shape = (columns, depth) if op.b.transposed else (depth, columns)
     out_taps, b_taps = (taps, 1) if op.a.transposed else (1, taps)
@@ -91,7 +91,7 @@ def product_of(op: Matmul, record: Record, encoder: Encoder) -> tuple[Product, i
         rows,
         columns,
         depth,
-        _matrix(a_rows, a_columns, record.a._replace(offset=a_offset)),
+        _addressing(a_rows, a_columns, record.a._replace(offset=a_offset)),
         _plain(record.b, *b_shape, b_taps),
         _plain(record.out, rows, columns, out_taps),
         _plain(record.start, rows, columns, out_taps),
@@ -107,43 +107,43 @@ def product_of(op: Matmul, record: Record, encoder: Encoder) -> tuple[Product, i
     return product, a_offset
 
 
-def dense_matrix(rows: int, columns: int, stride: int) -> Matrix:
+def dense_addressing(rows: int, columns: int, stride: int) -> Addressing:
     return _plain(Operand(0, stride, 1), rows, columns)
 
 
 def _left_axes(view: View, encoder: Encoder) -> tuple[Axis, Axis, int]:
     """Of the left-hand matrix as it is stored, with where it begins."""
-    tensor, height, width = view.tensor, len(view.rows), len(view.columns)
-    images, window = tensor.base, tensor.window
-    blocks = (images or tensor).blocks
-    if len(blocks) > 1:  # from several ranks
-        row_table, column_table = encoder.tables.find(offsets, tensor)
+    matrix, height, width = view.matrix, len(view.rows), len(view.columns)
+    images, window = matrix.base, matrix.window
+    strips = (images or matrix).strips
+    if len(strips) > 1:  # from several ranks
+        row_table, column_table = encoder.tables.find(offsets, matrix)
         rows = Axis(height, view.rows.start, table=row_table)
-        return rows, Axis(width, view.columns.start, table=column_table), blocks[0].offset
+        return rows, Axis(width, view.columns.start, table=column_table), strips[0].offset
     if not window:
-        (block,) = view.blocks()
-        return Axis.strided(height, block.stride), Axis.strided(width, 1), block.offset
-    assert view.columns == tensor.whole.columns
-    pixel, channels = blocks[0].stride, len(blocks[0].columns)
+        (strip,) = view.strips()
+        return Axis.strided(height, strip.stride), Axis.strided(width, 1), strip.offset
+    assert view.columns == matrix.whole.columns
+    pixel, channels = strips[0].stride, len(strips[0].columns)
     line = pixel * window.padded[1]
     place_steps = pixel * window.stride[1], line * window.stride[0], line * window.padded[0]
     places = Axis(height, view.rows.start, window.grid[1], window.grid[0], place_steps)
-    return places, Axis(width, 0, channels, window.kernel[1], (1, pixel, line)), blocks[0].offset
+    return places, Axis(width, 0, channels, window.kernel[1], (1, pixel, line)), strips[0].offset
 
 
-def _plain(operand: Operand, rows: int, columns: int, taps: int = 1) -> Matrix:
+def _plain(operand: Operand, rows: int, columns: int, taps: int = 1) -> Addressing:
     """With `taps`, the rows are stored channel by channel but are numbered tap by tap."""
     if not operand.slots:
-        return Matrix()
+        return Addressing()
     row_axis = Axis.strided(rows, operand.stride)
     if taps > 1:
         row_axis = Axis(rows, 0, rows // taps, taps, (taps * operand.stride, operand.stride, 0))
-    return _matrix(row_axis, Axis.strided(columns, 1), operand)
+    return _addressing(row_axis, Axis.strided(columns, 1), operand)
 
 
-def _matrix(rows: Axis, columns: Axis, operand: Operand) -> Matrix:
+def _addressing(rows: Axis, columns: Axis, operand: Operand) -> Addressing:
     slot_size = operand.slot_size if operand.slots > 1 else 0
     distances = operand.offset, slot_size, *rows.steps, columns.inner, *columns.steps[1:]
     contiguous = not columns.table and columns.steps[0] == 1
     aligned = contiguous and all(distance % RUN == 0 for distance in distances)
-    return Matrix(rows, columns, operand.slots, slot_size, aligned)
+    return Addressing(rows, columns, operand.slots, slot_size, aligned)

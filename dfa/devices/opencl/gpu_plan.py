@@ -12,7 +12,7 @@ import numpy as np
 from dfa.basics.parts import ceil_div, round_up
 from dfa.devices import ops
 from dfa.devices.opencl.gpu_costs import ENTRIES, MEETING, job_time
-from dfa.devices.opencl.gpu_layout import RUN, Matrix, Product, dense_matrix, product_of
+from dfa.devices.opencl.gpu_layout import RUN, Addressing, Product, dense_addressing, product_of
 from dfa.devices.opencl.gpu_stages import Chain, Node, stages
 from dfa.devices.opencl.gpu_tiles import WARP, Gpu, Tile, adding_tiles, row_tiles, tiles_for
 from dfa.devices.opencl.records import Encoder, Finish, Kind, Record
@@ -216,9 +216,9 @@ def stage_time(works: Sequence[Work | _Option], units: int) -> float:
 
 def _halves(product: Product, parts: int) -> tuple[Product, Product]:
     """A split matmul's two products. The first leaves partial sums, which the second adds up and finishes."""
-    sums = dense_matrix(product.rows, product.columns, round_up(product.columns, RUN))
-    partial = product._replace(out=sums, start=Matrix(), side=Matrix(), finish=Finish.STORE, states=0)
-    return partial, product._replace(depth=parts, a=sums, b=Matrix(), a_along=True)
+    sums = dense_addressing(product.rows, product.columns, round_up(product.columns, RUN))
+    partial = product._replace(out=sums, start=Addressing(), side=Addressing(), finish=Finish.STORE, states=0)
+    return partial, product._replace(depth=parts, a=sums, b=Addressing(), a_along=True)
 
 
 @lru_cache(1024)

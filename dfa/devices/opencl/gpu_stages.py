@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from dfa.devices.memory import Tensor, View
+from dfa.devices.memory import Matrix, View
 from dfa.devices.ops import Gather, GatherImages, Matmul, Op, Score
 
 
@@ -44,9 +44,9 @@ class _Touch(NamedTuple):
     """Whether each of the operation's rows touches only the same row of the view."""
 
     def clashes(self, other: _Touch) -> bool:
-        """For touches of one tensor."""
+        """For touches of one matrix."""
         lags = [touch.node.op.lag - touch.node.ahead for touch in (self, other)]
-        same_slot = (lags[0] - lags[1]) % self.view.tensor.slots == 0
+        same_slot = (lags[0] - lags[1]) % self.view.matrix.slots == 0
         return (self.writes or other.writes) and same_slot and self.view.overlaps(other.view)
 
     def chains_to(self, other: _Touch) -> bool:
@@ -92,7 +92,7 @@ def _rotated(nodes: Sequence[Node]) -> list[Node]:
     staying, moving = [], []
     for node, clashes in _with_clashes(nodes):
         op = node.op
-        has_spare_slot = isinstance(op, Gather | GatherImages) and op.out.tensor.slots > 1
+        has_spare_slot = isinstance(op, Gather | GatherImages) and op.out.matrix.slots > 1
         if not clashes and (has_spare_slot or (node.chained_rows and op.lag == 1)):
             moving.append(replace(node, ahead=1))
         else:
@@ -102,20 +102,20 @@ def _rotated(nodes: Sequence[Node]) -> list[Node]:
 
 def _with_clashes(nodes: Sequence[Node]) -> Iterator[tuple[Node, list[tuple[_Touch, _Touch]]]]:
     """Each node, with each pair of an earlier node's touch and its own that must keep their order."""
-    history: dict[Tensor, list[_Touch]] = defaultdict(list)
+    history: dict[Matrix, list[_Touch]] = defaultdict(list)
     for node in nodes:
         touches = _touches(node)
-        yield node, [(old, new) for new in touches for old in history[new.view.tensor] if new.clashes(old)]
+        yield node, [(old, new) for new in touches for old in history[new.view.matrix] if new.clashes(old)]
         for touch in touches:
-            history[touch.view.tensor].append(touch)
+            history[touch.view.matrix].append(touch)
 
 
 def _touches(node: Node) -> list[_Touch]:
     op, touches = node.op, []
     for views, writes in (op.reads(), False), (op.writes(), True):
         for view in views:
-            if view.tensor.base:  # another shape of some tensor's memory
-                touches.append(_Touch(node, view.tensor.base.whole, writes, by_rows=False))
+            if view.matrix.base:  # another shape of some matrix's memory
+                touches.append(_Touch(node, view.matrix.base.whole, writes, by_rows=False))
             else:
                 read_whole = isinstance(op, Matmul) and view is op.b
                 by_rows = len(view.rows) == node.chained_rows and not read_whole

@@ -47,7 +47,7 @@ class Picture(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """A matrix within one block. No slots means no operand."""
+    """A matrix within one strip. No slots means no operand."""
 
     offset: int = 0
     stride: int = 0
@@ -58,8 +58,8 @@ class Operand(NamedTuple):
     def of(view: View | None) -> Operand:
         if view is None:
             return Operand()
-        (block,) = view.blocks()
-        return Operand(block.offset, block.stride, view.tensor.slots, view.tensor.slot_size)
+        (strip,) = view.strips()
+        return Operand(strip.offset, strip.stride, view.matrix.slots, view.matrix.slot_size)
 
 
 class Record(NamedTuple):
@@ -244,7 +244,7 @@ class Encoder:
 
     def _matmul(self, op: Matmul) -> Record:
         start = Operand.of(op.start)
-        first_row, first_column = self.tables.find(offsets, op.a.tensor)
+        first_row, first_column = self.tables.find(offsets, op.a.matrix)
         rows, columns = first_row + op.a.rows.start, first_column + op.a.columns.start
         last_a, last_b = (Operand.of(view).offset for view in op.last_term or (None, None))
         return self._finished(Kind.MATMUL, op.lag, op.out, op.finish)._replace(
@@ -276,7 +276,7 @@ class Encoder:
         return record
 
     def _add_winners(self, op: ops.AddWinners) -> Record:
-        patches = op.patches.tensor
+        patches = op.patches.matrix
         assert patches.window
         starts, places = self.tables.find(runs, patches)
         return Record(
@@ -306,13 +306,13 @@ def _with_repeating(record: Record, *views: View | None) -> Record:
 
 
 def _through_tables(view: View) -> Operand:
-    tensor = view.tensor
-    return Operand(tensor.blocks[0].offset, 0, tensor.slots, tensor.slot_size)
+    matrix = view.matrix
+    return Operand(matrix.strips[0].offset, 0, matrix.slots, matrix.slot_size)
 
 
 def _sample_columns(scaling: View) -> Operand:
     """The first column to take from a sample, and a sample's length."""
-    return Operand(scaling.columns.start, len(scaling.tensor.whole.columns))
+    return Operand(scaling.columns.start, len(scaling.matrix.whole.columns))
 
 
 def _over(op: ops.RowOp, kind: Kind, out: View, rows: int | None = None) -> Record:
