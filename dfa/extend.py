@@ -1,4 +1,4 @@
-"""Adds users' own activations, losses, optimizers, rules and layers. Settings then accept their names."""
+"""Adds users' own activations, losses, optimizers, rules, blocks and layers. Settings then accept their names."""
 
 import runpy
 from collections.abc import Callable, MutableMapping
@@ -9,13 +9,16 @@ from dfa.formulas.activations import ACTIVATIONS
 from dfa.formulas.expr import Expr, exp, log, maximum, minimum, sign, sqrt, tanh, where
 from dfa.formulas.losses import LOSSES, Loss
 from dfa.formulas.optimizers import OPTIMIZERS, Optimizer, Step
-from dfa.formulas.rules import RULES, Rule
 from dfa.network import Layer
-from dfa.network.layers import LAYERS, Builder, convolution
+from dfa.network.layers import BLOCKS, LAYERS, Builder, convolution
+from dfa.network.own_block import Parts
+from dfa.rules import RULES
+from dfa.rules.arrivals import Arrivals
+from dfa.rules.rule import Rule
 
 __all__ = [
-    "Expr", "Layer", "Rule", "activation", "convolution", "exp", "layer", "log", "loss", "maximum", "minimum",
-    "optimizer", "rule", "sign", "sqrt", "tanh", "where",
+    "Arrivals", "Expr", "Layer", "Parts", "Rule", "activation", "block", "convolution", "exp", "layer", "log", "loss",
+    "maximum", "minimum", "optimizer", "rule", "sign", "sqrt", "tanh", "where",
 ]  # fmt: skip
 
 T = TypeVar("T")
@@ -69,6 +72,16 @@ def optimizer(rate: float, states: int = 0) -> Callable[[Step], Step]:
 
 def rule(name: str, definition: Rule) -> None:
     _add(RULES, name, definition)
+
+
+def block(pattern: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """A decorator for f(x, parts, *numbers), for words of --layers that match the pattern. x is one sample."""
+
+    def add(function: Callable[P, T]) -> Callable[P, T]:
+        _add(BLOCKS, pattern, function)
+        return function
+
+    return add
 
 
 def layer(pattern: str) -> Callable[[Builder], Builder]:

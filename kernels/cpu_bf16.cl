@@ -30,11 +30,11 @@ INLINE bits rounded(global const real *source) {
   return exact + 0x7fff + (exact >> 16 & 1);
 }
 
-// Pairs each row of `a` with the next. An odd one out gets zeros.
-static void pair_down(const Memory *memory, global const Op *op, int step) {
-  global const real *source = locate(memory, op->a, step);
+// Pairs each row with the next. An odd one out gets zeros.
+static void pair_down(const Memory *memory, RECORD(Pair) op, int step) {
+  global const real *source = locate(memory, op->source, step);
   global real *out = locate(memory, op->out, step);
-  const long rows = op->rows, columns = op->columns, stride = op->a.stride, out_stride = op->out.stride;
+  const long rows = op->rows, columns = op->columns, stride = op->source.stride, out_stride = op->out.stride;
   for (long row = 0; row < rows; row += 2, source += 2 * stride, out += out_stride)
     for (long c = 0; c < columns; c += WIDTH) {
       const bits low = row + 1 < rows ? rounded(source + stride + c) >> 16 : (bits)0;
@@ -42,13 +42,13 @@ static void pair_down(const Memory *memory, global const Op *op, int step) {
     }
 }
 
-// Pairs the numbers along each row of `a`, into `out` from its term `first_unit` on. A zero follows the last.
+// Pairs the numbers along each row, into `out` from its term `first_term` on. A zero follows the last.
 // Term k is the 16 bits at k ^ 1.
-static void pair_along(const Memory *memory, global const Op *op, int step) {
-  global const real *source = locate(memory, op->a, step);
+static void pair_along(const Memory *memory, RECORD(Pair) op, int step) {
+  global const real *source = locate(memory, op->source, step);
   global ushort *out = (global ushort *)locate(memory, op->out, step);
-  const long rows = op->rows, columns = op->columns, stride = op->a.stride, out_stride = 2 * op->out.stride;
-  const long first = op->first_unit;
+  const long rows = op->rows, columns = op->columns, stride = op->source.stride, out_stride = 2 * op->out.stride;
+  const long first = op->first_term;
   for (long row = 0; row < rows; row++, source += stride, out += out_stride) {
     if (first % 2) out[first ^ 1] = rounded(source).s0 >> 16;
     for (long c = first % 2; c < columns; c += WIDTH) {

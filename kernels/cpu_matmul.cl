@@ -50,8 +50,8 @@ INLINE void finish_tile(const Product *p, int row, int rows, const int vectors, 
 #define FINISH(how, activation) finish_rows(p, row, rows, vectors, sums, sums_stride, how, activation)
   if (p->finish == STORE) FINISH(STORE, 0);
   else if (p->finish == SCALE) FINISH(SCALE, 0);
-  else if (p->activation == 0 && p->finish == ACTIVATE) FINISH(ACTIVATE, 0);
-  else if (p->activation == 0) FINISH(ACTIVATE_WITH_SLOPE, 0);
+  else if (p->activation == FASTEST_ACTIVATION && p->finish == ACTIVATE) FINISH(ACTIVATE, FASTEST_ACTIVATION);
+  else if (p->activation == FASTEST_ACTIVATION) FINISH(ACTIVATE_WITH_SLOPE, FASTEST_ACTIVATION);
   else FINISH(p->finish == ACTIVATE ? ACTIVATE : ACTIVATE_WITH_SLOPE, p->activation);
 }
 
@@ -135,7 +135,7 @@ INLINE void panel(Product *p, int rows, const int vectors, const bool gradient, 
 static void lone_row(const Product *p, int columns) {
   global const real *a = p->a + p->a_rows[0];
   global real *out = p->out;
-  for (int c = 0; c < columns; c += WIDTH) store(out + c, load(p->start + c));
+  for (int c = 0; c < columns; c += WIDTH) store(out + c, p->start ? load(p->start + c) : (vec)0);
   for (int k = 0; k < p->depth;) {
     real x[TERMS];
     global const real *b[TERMS];
@@ -154,7 +154,7 @@ static void lone_row(const Product *p, int columns) {
   for (int c = 0; c < columns; c += WIDTH) finish(p->finish, p->activation, load(out + c), out + c, p->side + c);
 }
 
-INLINE void describe(Product *p, const Memory *memory, global const Op *op, int step) {
+INLINE void describe(Product *p, const Memory *memory, RECORD(Matmul) op, int step) {
   p->a = locate(memory, op->a, step);
   p->a_rows = memory->tables + op->a_rows;
   p->a_depths = memory->tables + op->a_depths;
@@ -162,19 +162,19 @@ INLINE void describe(Product *p, const Memory *memory, global const Op *op, int 
   p->b_stride = op->b.stride;
   p->start = op->start.slots ? locate(memory, op->start, step) : 0;
   p->start_stride = op->start.stride;
-  p->last_a = op->last_b ? memory->arena + op->last_a : 0;
+  p->last_a = op->has_last_term ? memory->arena + op->last_a : 0;
   p->last_b = memory->arena + op->last_b;
-  p->out = locate(memory, op->out, step);
-  p->out_stride = op->out.stride;
-  p->side = op->side.slots ? locate(memory, op->side, step) : p->out;
-  p->side_stride = op->side.stride;
-  p->state_spacing = op->state_spacing;
+  p->out = locate(memory, op->ending.out, step);
+  p->out_stride = op->ending.out.stride;
+  p->side = op->ending.side.slots ? locate(memory, op->ending.side, step) : p->out;
+  p->side_stride = op->ending.side.stride;
+  p->state_spacing = op->ending.state_spacing;
   p->depth = op->depth;
-  p->finish = op->finish;
-  p->activation = op->activation;
+  p->finish = op->ending.finish;
+  p->activation = op->ending.activation;
   p->next = (global const char *)(memory->arena + op->next_offset);
   p->next_stride = op->next_stride;
-  if (op->next_offset < 0) {  // stay a tile ahead in `a`
+  if (op->prefetches_a) {  // stay a tile ahead in `a`
     p->next = (global const char *)(p->a + p->a_rows[min(6, (int)op->rows - 1)] + p->a_depths[0]);
     p->next_stride = 7 * sizeof(real);
   }
@@ -194,7 +194,7 @@ INLINE void describe(Product *p, const Memory *memory, global const Op *op, int 
 #define PANELS(X) WIDTHS(X, 0, 0) WIDTHS(X, 1, 0)
 #endif
 #define PANEL_FUNCTION(vectors, gradient, paired) \
-  APART void panel_##vectors##gradient##paired(const Memory *memory, global const Op *op, int step) { \
+  APART void panel_##vectors##gradient##paired(const Memory *memory, RECORD(Matmul) op, int step) { \
     Product p; \
     describe(&p, memory, op, step); \
     panel(&p, op->rows, vectors, gradient, paired); \
@@ -205,9 +205,9 @@ PANELS(PANEL_FUNCTION)
 #define PANEL_CASE(vectors, gradient, paired) \
   case PANEL_KEY(vectors, gradient, paired): panel_##vectors##gradient##paired(memory, op, step); break;
 
-static void matmul(const Memory *memory, global const Op *op, int step) {
+static void matmul(const Memory *memory, RECORD(Matmul) op, int step) {
   Product p;
-  switch (PANEL_KEY((op->columns + WIDTH - 1) / WIDTH, op->finish == OPTIMIZE, op->paired)) {
+  switch (PANEL_KEY((op->columns + WIDTH - 1) / WIDTH, op->ending.finish == OPTIMIZE, op->paired)) {
     PANELS(PANEL_CASE)
     default: describe(&p, memory, op, step), lone_row(&p, op->columns);
   }

@@ -28,42 +28,43 @@ INLINE void add_terms(const int runs, int first, global const real *images, glob
   }
 }
 
-// `a` has the images, `b` the δ of each of `rows` cells, and `side` their winners. `out` has a row for each channel.
-static void add_winners(const Memory *memory, global const Op *op, int step) {
-  global const real *images = locate(memory, op->a, step);
-  global const int *corners = memory->tables + op->a_rows, *starts = memory->tables + op->a_depths;
-  const long stride = op->b.stride, sum_stride = op->out.stride, vectors = op->depth / WIDTH;
-  const int kept = op->picture.cells_down * op->picture.cells_across, pixels = op->picture.height * op->picture.width;
-  if (op->finish == STORE)
-    for (int c = 0; c < op->columns; c++)
-      for (int v = 0; v < vectors; v++) store(row_of(memory, op->out, step, c) + v * WIDTH, (vec)0);
+// `delta` and `winners` have a row for each cell, and `sums` one for each channel.
+static void add_winners(const Memory *memory, RECORD(AddWinners) op, int step) {
+  global const real *images = locate(memory, op->images, step);
+  global const int *corners = memory->tables + op->corners, *starts = memory->tables + op->starts;
+  const long stride = op->delta.stride, winner_stride = op->winners.stride;
+  const long sum_stride = op->sums.stride, vectors = op->depth / WIDTH;
+  const int kept = op->image_cells, pixels = op->image_places;
+  if (op->fresh)
+    for (int c = 0; c < op->channels; c++)
+      for (int v = 0; v < vectors; v++) store(row_of(memory, op->sums, step, c) + v * WIDTH, (vec)0);
 
-  for (int cell = 0; cell < op->rows; cell += CELLS) {
-    const int cells = min((int)op->rows - cell, CELLS);
+  for (int cell = 0; cell < op->cells; cell += CELLS) {
+    const int cells = min((int)op->cells - cell, CELLS);
     int first_pixel[CELLS];
     for (int i = 0, image = cell / kept, place = cell % kept; i < cells; i++) {
       first_pixel[i] = image * pixels;
       if (++place == kept) place = 0, image++;
     }
-    for (int first = 0; first < op->columns; first += CHANNELS) {
-      const int channels = min((int)op->columns - first, CHANNELS);
-      global const real *deltas = row_of(memory, op->b, step, cell) + first;
-      global const real *winners = row_of(memory, op->side, step, cell) + first;
+    for (int first = 0; first < op->channels; first += CHANNELS) {
+      const int channels = min((int)op->channels - first, CHANNELS);
+      global const real *deltas = row_of(memory, op->delta, step, cell) + first;
+      global const real *winners = row_of(memory, op->winners, step, cell) + first;
       Term terms[CHANNELS * CELLS];
       int counts[CHANNELS];
       for (int i = 0; i < cells; i++) {
         prefetch_far(deltas + (CELLS + i) * stride);
-        prefetch_far(winners + (CELLS + i) * stride);
+        prefetch_far(winners + (CELLS + i) * winner_stride);
       }
       for (int c = 0; c < channels; c++) {
         Term *term = terms + c * CELLS;
         _Pragma("nounroll") for (long i = 0, at = c; i < cells; i++, at += stride) {
-          *term = (Term){corners[first_pixel[i] + (int)winners[at]], deltas[at]};
+          *term = (Term){corners[first_pixel[i] + (int)winners[i * winner_stride + c]], deltas[at]};
           term += deltas[at] != 0;
         }
         counts[c] = term - (terms + c * CELLS);
       }
-      global real *sums = row_of(memory, op->out, step, first);
+      global real *sums = row_of(memory, op->sums, step, first);
       for (int v = 0; v < vectors; v += MAX_RUNS)
         if (v + MAX_RUNS <= vectors) add_terms(MAX_RUNS, v, images, starts, terms, counts, channels, sums, sum_stride);
         else add_terms(RUN_GROUP, v, images, starts, terms, counts, channels, sums, sum_stride);
@@ -71,20 +72,20 @@ static void add_winners(const Memory *memory, global const Op *op, int step) {
   }
 }
 
-// Turns those sums, in `a`, to the layout of the weights, and steps them or stores the gradient.
-static void settle(const Memory *memory, global const Op *op, int step) {
-  global const int *places = memory->tables + op->a_rows;
-  global const real *sums = locate(memory, op->a, step);
+// Turns those sums to the layout of the weights, and steps them or stores the gradient.
+static void finish_winners(const Memory *memory, RECORD(FinishWinners) op, int step) {
+  global const int *places = memory->tables + op->places;
+  global const real *sums = locate(memory, op->sums, step);
   real factors[FACTORS];
-  if (op->finish == OPTIMIZE)
-    for (int i = 0; i < FACTORS; i++) factors[i] = locate(memory, op->side, step)[i];
+  if (op->ending.finish == OPTIMIZE)
+    for (int i = 0; i < FACTORS; i++) factors[i] = locate(memory, op->ending.side, step)[i];
   for (int c = 0; c < op->columns; c += WIDTH)
     for (int row = 0; row < op->rows; row++) {
       Lanes gradient;
       UNROLL for (int i = 0; i < WIDTH; i++)
-        gradient.lane[i] = c + i < op->columns ? sums[(c + i) * op->a.stride + places[row]] : 0;
-      global real *out = row_of(memory, op->out, step, row) + c;
-      if (op->finish == OPTIMIZE) step_weights(gradient.all, out, op->state_spacing, factors);
+        gradient.lane[i] = c + i < op->columns ? sums[(c + i) * op->sums.stride + places[row]] : 0;
+      global real *out = row_of(memory, op->ending.out, step, row) + c;
+      if (op->ending.finish == OPTIMIZE) step_weights(gradient.all, out, op->ending.state_spacing, factors);
       else store(out, gradient.all);
     }
 }

@@ -1,4 +1,4 @@
-// The CPU's work on rows of samples: gathering, combining, transposing and scoring them.
+// The CPU's work on rows of samples: gathering, transposing and scoring them.
 
 // `count` inputs from `index` on. Only a whole vector is read as one, since the samples have no spare room.
 INLINE vec inputs_at(const Memory *memory, long index, int count) {
@@ -12,15 +12,14 @@ INLINE vec inputs_at(const Memory *memory, long index, int count) {
 
 #define AHEAD 8192  // bytes of samples that are on their way
 
-// `a` gives the length of a sample, and the first of its columns to take.
-static void gather(const Memory *memory, global const Op *op, int step) {
+static void gather(const Memory *memory, RECORD(Gather) op, int step) {
   const int columns = op->columns, size = memory->byte_inputs ? 1 : sizeof(real);
-  global const real *scale = locate(memory, op->side, step), *offset = scale + op->side.stride;
+  global const real *scale = locate(memory, op->scaling, step), *offset = scale + op->scaling.stride;
   global real *out = locate(memory, op->out, step);
-  const long first = (long)step * memory->batch + op->first_row;
+  const long first = (long)step * memory->batch + op->first_sample;
   const Memory m = *memory;  // a copy, which the stores cannot change
   const int rows = op->rows, ahead = clamp(AHEAD / (columns * size), 4, max(rows, 4));
-  const long length = op->a.stride, column = op->a.offset, stride = op->out.stride;
+  const long length = op->sample_length, column = op->first_column, stride = op->out.stride;
   for (int row = 0; row < rows; row++, out += stride) {
     const long start = sample_at(&m, first + row) * length + column;
     // Shuffled samples come from main memory: ask early for one that is some rows on, or in the next step.
@@ -36,17 +35,6 @@ static void gather(const Memory *memory, global const Op *op, int step) {
       for (long c = 0; c < columns - WIDTH; c += WIDTH) SCALE_VECTOR(c);
       SCALE_VECTOR(columns - WIDTH);  // it may overlap the one before
     }
-  }
-}
-
-static void combine(const Memory *memory, global const Op *op, int step) {
-  global const real *source = locate(memory, op->a, step);
-  global real *out = locate(memory, op->out, step);
-  const int how = op->finish, columns = op->columns;
-  for (int row = 0; row < op->rows; row++, source += op->a.stride, out += op->out.stride) {
-    int c = 0;
-    for (; c + WIDTH <= columns; c += WIDTH) store(out + c, COMBINED(how, load(out + c), load(source + c)));
-    for (; c < columns; c++) out[c] = COMBINED(how, out[c], source[c]);
   }
 }
 
@@ -79,15 +67,15 @@ static void transpose(global const real *source, long source_stride, global real
 }
 
 // Like `gather`, but each sample becomes a column.
-static void gather_turned(const Memory *memory, global const Op *op, int step) {
+static void gather_turned(const Memory *memory, RECORD(Gather) op, int step) {
   const int columns = op->columns, size = memory->byte_inputs ? 1 : sizeof(real);
-  global const real *scale = locate(memory, op->side, step), *offset = scale + op->side.stride;
-  const long first = (long)step * memory->batch + op->first_row, stride = op->out.stride;
+  global const real *scale = locate(memory, op->scaling, step), *offset = scale + op->scaling.stride;
+  const long first = (long)step * memory->batch + op->first_sample, stride = op->out.stride;
   for (int row = 0; row < op->rows; row += WIDTH) {
     long starts[WIDTH];
     for (int i = 0; i < WIDTH; i++) {
-      starts[i] = sample_at(memory, first + row + i) * op->a.stride + op->a.offset;
-      const long later = sample_at(memory, first + row + i + WIDTH) * op->a.stride + op->a.offset;
+      starts[i] = sample_at(memory, first + row + i) * op->sample_length + op->first_column;
+      const long later = sample_at(memory, first + row + i + WIDTH) * op->sample_length + op->first_column;
       for (int byte = 0; byte < columns * size + 63; byte += 64) prefetch_far(memory->inputs + later * size + byte);
     }
     global real *to = locate(memory, op->out, step) + row;
@@ -110,13 +98,13 @@ static void gather_turned(const Memory *memory, global const Op *op, int step) {
   }
 }
 
-// Samples are turned to lie across a vector's lanes, in the room that `b` gives.
-static void score(const Memory *memory, global const Op *op, int step) {
-  global real *z = locate(memory, op->b, step), *error = z + op->columns * WIDTH;
+// Samples are turned to lie across a vector's lanes.
+static void score(const Memory *memory, RECORD(Score) op, int step) {
+  global real *z = locate(memory, op->room, step), *error = z + op->columns * WIDTH;
   for (int row = 0; row < op->rows; row += WIDTH) {
     const int count = min((int)op->rows - row, WIDTH);
-    transpose(row_of(memory, op->a, step, row), op->a.stride, z, WIDTH, op->columns, count);
+    transpose(row_of(memory, op->outputs, step, row), op->outputs.stride, z, WIDTH, op->columns, count);
     score_samples(memory, op, step, row, z, error);
-    transpose(error, WIDTH, row_of(memory, op->out, step, row), op->out.stride, count, op->error_width);
+    transpose(error, WIDTH, row_of(memory, op->error, step, row), op->error.stride, count, op->error_width);
   }
 }

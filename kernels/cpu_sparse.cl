@@ -119,22 +119,22 @@ INLINE void sparse_band(const Product *p, const int joint, const int vectors, bo
   }
 BANDS(BAND_FUNCTION)
 
-// `op` heads `op->columns` matmuls that share their `a`, a panel each. Returns how many records it has done.
-// With `fuses_next`, they are a gradient, and the next head's matmuls multiply its last term's column by the new weights.
-APART int sparse_matmuls(const Memory *memory, global const Op *op, int step, char *joint) {
-  const int panels = op->columns, height = op[1].rows;
-  const int vectors = (panels - 1) * PANEL + (op[panels].columns + WIDTH - 1) / WIDTH;
+// Does the matmuls that a Sparse record heads, and perhaps those of the next. Returns how many lines it has done.
+APART int sparse_matmuls(const Memory *memory, global const Line *head, int step, char *joint) {
+#define MATMUL_AT(line) RECORD_OF(Matmul, head + (line))
+  RECORD(Sparse) op = RECORD_OF(Sparse, head);
+  const int panels = op->panels, height = MATMUL_AT(1)->rows;
+  const int vectors = (panels - 1) * PANEL + (MATMUL_AT(panels)->columns + WIDTH - 1) / WIDTH;
   Product p[MOST_PANELS];
-  describe(p, memory, op + 1, step);
+  describe(p, memory, MATMUL_AT(1), step);
   const long a_step = p->a_depths[1] - p->a_depths[0];
   if (*joint == UNDECIDED) *joint = best_joint(p, a_step, height, vectors);
   if (!*joint || (p->last_a && p->finish != OPTIMIZE)) return 0;
-  for (int i = 1; i < panels; i++) describe(p + i, memory, op + 1 + i, step);
+  for (int i = 1; i < panels; i++) describe(p + i, memory, MATMUL_AT(1 + i), step);
 
-  global const Op *next = op + panels + 2;
+#define SHIFT_AT(v, operand) (locate(memory, MATMUL_AT(panels + 2 + v / PANEL)->operand, step) + v % PANEL * WIDTH)
   Sums shift = {{(vec)0}};
-  for (int v = 0; v < vectors && op->fuses_next; v++)
-    shift[v / PANEL][v % PANEL] = load(memory->arena + next[v / PANEL].start.offset + v % PANEL * WIDTH);
+  for (int v = 0; v < vectors && op->fuses_next; v++) shift[v / PANEL][v % PANEL] = load(SHIFT_AT(v, start));
 
   vec room[BAND * MOST_PANELS * PANEL];
   Sums *kept = (Sums *)room;
@@ -146,7 +146,6 @@ APART int sparse_matmuls(const Memory *memory, global const Op *op, int step, ch
     for (int i = 0; i < panels && p->finish != OPTIMIZE; i++)
       finish_tile(p + i, row, rows, min(PANEL, vectors - i * PANEL), room + i * PANEL, MOST_PANELS * PANEL);
   }
-  for (int v = 0; v < vectors && op->fuses_next; v++)
-    store(memory->arena + next[v / PANEL].out.offset + v % PANEL * WIDTH, shift[v / PANEL][v % PANEL]);
+  for (int v = 0; v < vectors && op->fuses_next; v++) store(SHIFT_AT(v, ending.out), shift[v / PANEL][v % PANEL]);
   return op->fuses_next ? 2 * panels + 1 : panels;
 }

@@ -1,5 +1,7 @@
 // What a CPU does to whole vectors: the matmuls' epilogues, and scoring.
 
+#define RECORD_OF(Kind, line) ((RECORD(Kind))(line)->record)
+
 // The epilogue of the forward and feedback matmuls. `side` is where the layer keeps f'(a).
 INLINE void finish(int how, int activation, vec sum, global real *out, global real *side) {
   if (how == SCALE) {
@@ -34,10 +36,10 @@ INLINE vec target_row(const Memory *memory, const long *samples, int columns, lo
 }
 
 // The loss, best output and error of WIDTH samples, one to a lane. An output's values are `z[c * WIDTH]`.
-INLINE void score_samples(const Memory *memory, global const Op *op, int step, int row, global const real *z,
+INLINE void score_samples(const Memory *memory, RECORD(Score) op, int step, int row, global const real *z,
                           global real *error) {
   const int columns = op->columns, count = min((int)op->rows - row, WIDTH);
-  const long position = (long)step * memory->batch + op->first_row + row;
+  const long position = (long)step * memory->batch + op->first_sample + row;
   Lanes label, share, loss, best;
   long samples[WIDTH];
   SCALAR for (int i = 0; i < WIDTH; i++) {
@@ -83,6 +85,6 @@ INLINE void score_samples(const Memory *memory, global const Op *op, int step, i
       store(error + at + columns * WIDTH, slope * share.all);
     }
   }
-  global real *scores = row_of(memory, op->side, step, row);
-  SCALAR for (int i = 0; i < count; i++, scores += op->side.stride) scores[0] = loss.lane[i], scores[1] = best.lane[i];
+  global real *scores = row_of(memory, op->scores, step, row);
+  SCALAR for (int i = 0; i < count; i++, scores += op->scores.stride) scores[0] = loss.lane[i], scores[1] = best.lane[i];
 }

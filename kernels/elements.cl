@@ -1,13 +1,13 @@
 // The work on single numbers and rows that the CPU and GPU kernels share.
 //
-// Ahead of this file the host declares `Op` (see records.py) and the run's formulas:
+// Ahead of this file the host declares a struct for each kind of record (see records.py) and the run's formulas:
 // activate(), output_logit(), output_merit(), loss_term(), rule_signal() and optimize().
 
-// A CPU reads its operations from a table. A GPU has them compiled in.
+// A pointer to a record. A CPU reads them from a table, and a GPU has them compiled in.
 #if WIDTH == 1
-typedef const Op *OpPointer;
+#define RECORD(Kind) const Kind *
 #else
-typedef global const Op *OpPointer;
+#define RECORD(Kind) global const Kind *
 #endif
 
 // What a launch works on.
@@ -70,19 +70,18 @@ INLINE vec merit_of(vec z) {
   return value;
 }
 
-#define COMBINED(how, out, source) (how == COPY ? (source) : how == ADD ? (out) + (source) : (out) * (source))
-
-// Multiplies by 0 or 1 / (1 - share). The draw depends only on the step's key, the sample and the unit.
-INLINE void drop(const Memory *memory, OpPointer op, int step, int row, int column) {
+// Multiplies by 0 or 1 / (1 - share). The draw depends only on the step's key, the row and the unit.
+INLINE void drop(const Memory *memory, RECORD(Dropout) op, int step, int row, int column) {
   union { VECTOR(uint) all; uint lane[WIDTH]; } hash;
-  const uint key = (uint)*locate(memory, op->b, step) + (uint)(op->first_row + row) * 0x9E3779B1u;
+  const uint key = (uint)*locate(memory, op->key, step) + (uint)(op->first_row + row) * 0x9E3779B1u;
   UNROLL for (int i = 0; i < WIDTH; i++) hash.lane[i] = key + (uint)(op->first_unit + column + i) * 0x85EBCA77u;
   hash.all = (hash.all ^ hash.all >> 16) * 0x7FEB352Du;
   hash.all = (hash.all ^ hash.all >> 15) * 0x846CA68Bu;
   const real dropped = op->dropped;
   const vec factor =
       JOIN(convert_, VECTOR(REAL))(hash.all >> 8) < dropped ? (vec)0 : (vec)(0x1p24f / (0x1p24f - dropped));
-  global real *out = row_of(memory, op->out, step, row) + column, *slope = row_of(memory, op->side, step, row) + column;
+  global real *out = row_of(memory, op->out, step, row) + column;
+  global real *slope = row_of(memory, op->slopes, step, row) + column;
   store(out, load(out) * factor);
   store(slope, load(slope) * factor);
 }

@@ -5,8 +5,8 @@
        index < end; index += at_once * GROUP)
 
 // Gathers whole samples. An item reads several inputs before it writes any, so that their waits overlap.
-INLINE void gather_entries(const Memory *memory, OpPointer op, int step, uint job, int size) {
-  global const real *scale = locate(memory, op->side, step), *offsets = scale + op->side.stride;
+INLINE void gather_job(const Memory *memory, RECORD(Gather) op, int step, uint job, int size) {
+  global const real *scale = locate(memory, op->scaling, step), *offsets = scale + op->scaling.stride;
   const uint columns = op->columns;
   FOR_ENTRIES(op->rows * columns, GATHERED_AT_ONCE) {
     real values[GATHERED_AT_ONCE];
@@ -14,7 +14,7 @@ INLINE void gather_entries(const Memory *memory, OpPointer op, int step, uint jo
 #define FOR_GATHERED REPEAT(n, GATHERED_AT_ONCE) if (n * GROUP < size)
 #define GATHERED ((uint)min(index + n * GROUP, end - 1))
     FOR_GATHERED {
-      const long position = (long)step * memory->batch + op->first_row + GATHERED / columns;
+      const long position = (long)step * memory->batch + op->first_sample + GATHERED / columns;
       from[n] = sample_at(memory, position) * columns + GATHERED % columns;
     }
     if (memory->byte_inputs) {
@@ -28,32 +28,33 @@ INLINE void gather_entries(const Memory *memory, OpPointer op, int step, uint jo
   }
 }
 
-INLINE void matrix_entries(const Memory *memory, OpPointer op, int step, uint job, int size) {
-  FOR_ENTRIES(op->rows * op->columns, 1) {
-    const int row = index / (offset)op->columns, column = index % (offset)op->columns;
-    if (op->kind == DROPOUT) {
-      drop(memory, op, step, row, column);
-    } else if (op->kind == PERMUTE) {
-      permute(memory, op, step, row, column);
+#define MATRIX_JOB(name, Kind, ...)                                                         \
+  INLINE void name(const Memory *memory, RECORD(Kind) op, int step, uint job, int size) {   \
+    FOR_ENTRIES(op->rows * op->columns, 1) {                                                \
+      const int row = index / (offset)op->columns, column = index % (offset)op->columns;    \
+      __VA_ARGS__;                                                                          \
+    }                                                                                       \
+  }
+#define ENTRY (Rectangle){row, row + 1, column, column + 1}
+MATRIX_JOB(dropout_job, Dropout, drop(memory, op, step, row, column))
+MATRIX_JOB(permute_job, Permute, permute(memory, op, step, row, column))
+MATRIX_JOB(elementwise_job, Elementwise, elementwise(memory, op, step, ENTRY))
 #if TENSORS
-    } else if (op->kind != COMBINE) {
-      const Rectangle entry = {row, row + 1, column, column + 1};
-      tensor_operation(memory->arena, op, entry);
+MATRIX_JOB(reduce_job, Reduce, reduce(memory, op, step, ENTRY))
+MATRIX_JOB(take_job, Take, take(memory, op, step, ENTRY))
+MATRIX_JOB(scatter_add_job, ScatterAdd, scatter_add(memory, op, step, ENTRY))
 #endif
-    } else {
-      global real *out = row_of(memory, op->out, step, row) + column;
-      *out = COMBINED(op->finish, *out, row_of(memory, op->a, step, row)[column]);
-    }
-  }
-}
 
-// An entry is a place of an image, and in pooling one channel of it.
-INLINE void image_entries(const Memory *memory, OpPointer op, int step, uint job, int size) {
-  const uint columns = op->kind == GATHER_IMAGES ? 1 : op->columns;
-  const uint across = op->picture.cells_across, down = op->picture.cells_down;
-  FOR_ENTRIES(op->rows * down * across * columns, 1) {
-    const uint place = (uint)index / columns;
-    visit(op->kind, memory, op, step, place / across / down, place / across % down, place % across,
-          (uint)index % columns);
+// An entry is a cell of an image, and in pooling one channel of it.
+#define IMAGE_JOB(name, Kind, entries_a_cell, ...)                                                   \
+  INLINE void name(const Memory *memory, RECORD(Kind) op, int step, uint job, int size) {            \
+    const uint across = op->picture.cells_across, down = op->picture.cells_down, each = entries_a_cell; \
+    FOR_ENTRIES(op->images * down * across * each, 1) {                                              \
+      const uint cell = (uint)index / each, channel = (uint)index % each;                            \
+      const uint image = cell / across / down, y = cell / across % down, x = cell % across;          \
+      __VA_ARGS__;                                                                                   \
+    }                                                                                                \
   }
-}
+IMAGE_JOB(gather_images_job, GatherImages, 1, gather_pixel(memory, op, step, image, y, x))
+IMAGE_JOB(pool_job, Pool, op->channels, pool_cell(memory, op, step, image, y, x, channel))
+IMAGE_JOB(unpool_job, Unpool, op->channels, unpool_cell(memory, op, step, image, y, x, channel))

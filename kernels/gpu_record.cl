@@ -1,15 +1,13 @@
-// A routine for anything but a matmul. The host repeats this file for each, and defines its RECORD first.
+// A routine for anything but a matmul. The host repeats this file for each, and defines its record first.
 
 LINKAGE void NAME(ROUTINE_PARAMETERS) {
   const Memory memory = {arena, tables, inputs, targets, order,
                          first_position, samples, end_position, batch, byte_inputs};
-  Op op = RECORD;
-  op.out.offset = out_at, op.a.offset = a_at, op.b.offset = b_at, op.start.offset = start_at, op.side.offset = side_at;
+  KIND op = FIELDS;
+  PLACE_OPERANDS;
 #if LANES
-  score_samples(&memory, &op, room, step, job, JOB_SIZE, LANES);
+  DO_JOB(&memory, &op, room, step, job, JOB_SIZE, LANES);
 #else
-  if (op.kind == GATHER) gather_entries(&memory, &op, step, job, JOB_SIZE);
-  else if (op.picture.height) image_entries(&memory, &op, step, job, JOB_SIZE);
-  else matrix_entries(&memory, &op, step, job, JOB_SIZE);
+  DO_JOB(&memory, &op, step, job, JOB_SIZE);
 #endif
 }

@@ -14,15 +14,15 @@ INLINE real total_of(local const real *shown, int lanes) {
   return total;
 }
 
-// `lanes` divides GROUP. Each row of `side` gets a sample's loss and best output, and `out` gets its error.
-INLINE void score_samples(const Memory *memory, OpPointer op, local real4 *room, int step, uint job, int samples,
-                          int lanes) {
+// `lanes` divides GROUP.
+INLINE void score_job(const Memory *memory, RECORD(Score) op, local real4 *room, int step, uint job, int samples,
+                      int lanes) {
   const int outputs = op->columns, item = this_item(), lane = item % lanes;
   const int row = min((int)(job * samples + item / lanes), (int)op->rows - 1);
   const bool works = item / lanes < samples && job * samples + item / lanes < op->rows;
   const int used_lanes = min(lanes, outputs);
-  const long position = (long)step * memory->batch + op->first_row + row, sample = sample_at(memory, position);
-  global const real *z = row_of(memory, op->a, step, row);
+  const long position = (long)step * memory->batch + op->first_sample + row, sample = sample_at(memory, position);
+  global const real *z = row_of(memory, op->outputs, step, row);
   global const real *targets = memory->targets + sample * (DENSE_TARGETS ? outputs : 1);
   const real label = targets[0];
 #define FOR_OUTPUTS for (int c = lane; works && c < outputs; c += lanes)
@@ -60,7 +60,7 @@ INLINE void score_samples(const Memory *memory, OpPointer op, local real4 *room,
   }
   shown = show(room, 2, item, lanes, loss, slopes);
   const real pull = total_of(shown + GROUP, used_lanes) / total, share = share_of_mean(memory, step, position);
-  global real *error = row_of(memory, op->out, step, row), *scores = row_of(memory, op->side, step, row);
+  global real *error = row_of(memory, op->error, step, row), *scores = row_of(memory, op->scores, step, row);
   FOR_OUTPUTS {
     LOSS_TERM;
     if (SOFTMAX) slope = (slope - pull * exponential(logit_of(z[c]) - top)) * logit_slope(z[c]);

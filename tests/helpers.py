@@ -86,9 +86,9 @@ def assert_close(actual, expected, tolerance):
         assert np.abs(actual[name] - expected[name]).max() <= tolerance * np.abs(expected[name]).max(), name
 
 
-def train_many(ranks, configurations, **options):
+def train_many(ranks, configurations, plugin="", **options):
     """Trains each configuration within one MPI job, to save on start-up. Returns their folders."""
     configurations = [{"device": "opencl:cpu", **given, "out": tempfile.mkdtemp(dir=".")} for given in configurations]
-    done = python(ROOT / "tests/many_runs.py", json.dumps(configurations), ranks=ranks, **options)
+    done = python(ROOT / "tests/many_runs.py", json.dumps(configurations), plugin, ranks=ranks, **options)
     assert done.returncode == 0, done.stderr
     return [Path(given["out"]) for given in configurations]

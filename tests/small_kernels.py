@@ -9,7 +9,7 @@ from dfa.devices.opencl.cpu import CpuDevice
 from dfa.devices.opencl.gpu import GpuDevice
 from dfa.devices.opencl.gpu_tiles import Gpu
 from dfa.devices.opencl.runtime import find_devices
-from dfa.engine.lowering import Learning
+from dfa.engine.learning import Learning
 from dfa.engine.sweep import Job
 from dfa.engine.worker import Worker
 from dfa.formulas.traced import Formulas
@@ -31,7 +31,7 @@ def trained(device, network, rule):
         )
     ]
     jobs.append(Job.forward(network, jobs[0].schedule.placement, rows, scored=False))
-    late = None if network.layers[0].window else np.full(network.inputs, -0.5)
+    late = None if network.layers[0].input_frame else np.full(network.inputs, -0.5)
     jobs = [job._replace(late_offsets=late) for job in jobs]
     worker = Worker(World(), device, jobs, np.array([[1 / 255], [-0.5]]).repeat(network.inputs, 1))
     for name in worker.tensor_names:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from blocks import SMALL_CACHES, save_samples
+from blocking import SMALL_CACHES, save_samples, use_profile
 from helpers import assert_close, assert_identical, succeed, summary, tensors, train_here, train_many
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -38,8 +38,8 @@ def test_any_blocking_rounds_as_numpy_does(inputs, layers, batch, rule, micro_ba
     flags = save_samples(2 * batch, inputs, 1) | BF16 | {"layers": layers, "batch_size": batch, "rule": rule}
     flags |= {"micro_batches": micro_batches, "epochs": 1}
     with pytest.MonkeyPatch.context() as patch:
-        for change in SMALL_CACHES * small_caches:
-            patch.setattr(*change)
+        if small_caches:
+            use_profile(patch, **SMALL_CACHES)
         one, two = (tensors(train_here(**flags, threads=threads)) for threads in (1, 2))
     assert_identical(one, two)
     rounded, exact = (

@@ -1,5 +1,6 @@
-"""What format version 1 stored still opens, predicts and resumes as it did."""
+"""What each format version stored still opens, predicts and resumes as it did."""
 
+import runpy
 import shutil
 from pathlib import Path
 
@@ -37,3 +38,12 @@ def test_a_model_of_16_bit_images_predicts_as_it_did():
 def test_its_config_does_not_freeze_the_rates():
     dfa.fit(config="run/config.toml", optimizer="sgd", out="again")
     assert "lr = [\n    0.05,\n]" in Path("again/config.toml").read_text()
+
+
+def test_a_run_with_users_blocks_opens_and_resumes(monkeypatch):
+    shutil.copytree(ROOT / "tests/formats/2", "2")
+    monkeypatch.chdir("2")
+    outputs = dfa.load("run", "numpy").outputs(np.load("pixels.npz")["x_train"][:6])
+    np.testing.assert_allclose(outputs, np.loadtxt("outputs.txt"), atol=1e-5)
+    runpy.run_path(ROOT / "tests/own_blocks.py")
+    assert_close(dfa.fit(resume="run").tensors, dfa.load("unbroken.safetensors").tensors, 1e-4)

@@ -15,22 +15,22 @@ from dfa.config.settings import Settings
 from dfa.devices import choose
 from dfa.devices.numpy_device import NumpyDevice
 from dfa.devices.opencl import gpu_plan, runtime
+from dfa.devices.opencl.encoder import Encoder
 from dfa.devices.opencl.gpu import GpuDevice
 from dfa.devices.opencl.gpu_costs import job_time
 from dfa.devices.opencl.gpu_plan import MatmulRoutine, Planner
 from dfa.devices.opencl.gpu_tiles import Gpu, Method
-from dfa.devices.opencl.records import Encoder
-from dfa.engine.lowering import Learning
+from dfa.engine.learning import Learning
 from dfa.engine.sweep import Job
 from dfa.engine.worker import Worker
 from dfa.errors import DfaError
-from dfa.formulas.rules import RULES
 from dfa.formulas.traced import Formulas
 from dfa.network.initial import Draws
 from dfa.network.layers import build_network
 from dfa.parallel.placement import place
 from dfa.parallel.schedule import Schedule
 from dfa.parallel.world import World
+from dfa.rules import RULES
 
 LARGE = Gpu(132)
 NARROW = LARGE._replace(group=128)  # which a CPU has the stack for
@@ -65,7 +65,7 @@ def changes(device, *arguments):
 
 
 def plan_for(gpu, device, todo):
-    return Planner(gpu, Encoder(list(device.formulas.activations))).plan(todo)
+    return Planner(gpu, Encoder(device.formulas.activations)).plan(todo)
 
 
 def gpu_kernels(formulas, precision="float32", gpu=NARROW):
@@ -85,7 +85,7 @@ def gpu_kernels(formulas, precision="float32", gpu=NARROW):
 def test_the_work_of_a_stage_may_run_in_any_order(convolutions, hidden, batch, rule, micro_batches, delay, shuffler):
     network = build_network((6, 6, 2), [*convolutions, *hidden], 5, ["tanh"])
     schedule = {"micro_batches": micro_batches, "delay": delay if RULES[rule].route == "direct" else 0}
-    device = NumpyDevice(Formulas(optimizer="momentum", rule=rule), "float32", 1)
+    device = NumpyDevice(Formulas(optimizer="momentum", signal=RULES[rule].signal), "float32", 1)
     worker, sweep, _ = prepared(device, network, batch, rule, **schedule)
     sweep.run(range(STEPS))
     expected = weights(worker)

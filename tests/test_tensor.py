@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensor_cases import NUMPY, STEPS, chained, fixed
 
-from dfa import tensor
+from dfa import passes, tensor
 from dfa.errors import DfaError
-from dfa.tensor import grad, jit, jvp, passes
+from dfa.tensor import grad, jit, jvp
 
 DEVICES = {
     "numpy": {"device": "numpy"},
@@ -109,7 +109,17 @@ def test_a_training_step_matches_the_hand_written_one_on_any_threads(rows, input
         assert one.tobytes() == other.tobytes()
 
 
-@pytest.mark.parametrize("left_out", passes.PASSES, ids=lambda rewrite: rewrite.__name__)
+@pytest.mark.parametrize(
+    "left_out",
+    [
+        passes.fold_views,
+        passes.work_before_broadcasting,
+        passes.merge_duplicates,
+        passes.fuse_bias,
+        passes.fuse_multiply_add,
+    ],
+    ids=lambda rewrite: rewrite.__name__,
+)
 def test_each_pass_changes_the_graph_and_not_the_result(monkeypatch, left_out):
     arguments = problem(6, 5, 4)
     texts, expected = jit(step).graphs(*arguments), jit(step, "numpy")(*arguments)

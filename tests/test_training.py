@@ -15,9 +15,10 @@ from dfa.data.preparation import stratified
 from dfa.devices.opencl.cpu_team import Team
 from dfa.formulas.rates import SCHEDULES
 from dfa.network import Network, Slice
-from dfa.network.initial import Draws, aligned_feedback
+from dfa.network.initial import Draws
 from dfa.plot import plot
 from dfa.runs.folder import RunFolder
+from dfa.training.aligned import aligned_feedback
 
 
 def test_flags_override_a_config_and_a_preset():

@@ -66,6 +66,15 @@ def vector_extension() -> str:
     return "AVX-512" if has_feature("avx512f") else "AVX2" if has_feature("avx2") else ""
 
 
+def cache_bytes(level: int) -> int:
+    """Of the first core's cache for data, or 0 if Linux does not say."""
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        size = re.fullmatch(r"(\d+)K", _text(folder / "size"))
+        if size and _text(folder / "level") == str(level) and _text(folder / "type") != "Instruction":
+            return int(size[1]) << 10
+    return 0
+
+
 def has_feature(name: str) -> bool:
     """Of the processor, as Linux names it."""
     return name in _text(Path("/proc/cpuinfo")).split()

@@ -46,7 +46,7 @@ class Workload:
 
     def flop(self, rule: str) -> int:
         """In the matmuls of one step."""
-        products = [layer.inputs * layer.width * layer.positions for layer in self.network.layers]
+        products = [layer.work for layer in self.network.layers]
         return 2 * self.batch * (2 * sum(products) + (sum(products[1:]) if rule == "backprop" else self._feedback))
 
     def moved_bytes(self) -> int:
@@ -55,7 +55,7 @@ class Workload:
 
     @property
     def _feedback(self) -> int:
-        return sum(layer.width * layer.kept for layer in self.network.layers[:-1]) * self.sizes[-1]
+        return sum(layer.width * layer.pixels for layer in self.network.layers[:-1]) * self.sizes[-1]
 
     def __str__(self) -> str:
         return f"{self.network}, {self.batch}, {self.optimizer}"

@@ -15,9 +15,9 @@ from dfa.formulas.activations import ACTIVATIONS
 from dfa.formulas.losses import LOSSES
 from dfa.formulas.optimizers import OPTIMIZERS
 from dfa.formulas.rates import SCHEDULES
-from dfa.formulas.rules import RULES
 from dfa.network.initial import INITIALISERS
 from dfa.network.layers import is_pool
+from dfa.rules import RULES
 
 T = TypeVar("T")
 FEATURE_SETS = ("coordinates", "grid", "sincos")

@@ -74,6 +74,8 @@ def layer_words(text: str) -> tuple[int | str, ...]:
         repeated = re.fullmatch(r"([1-9]\d{0,8})x(.+)", item.strip())
         count, word = (int(repeated[1]), repeated[2]) if repeated else (1, item.strip())
         if not is_layer(word) or len(words) + count > MOST_LAYERS:
-            raise ValueError(f"up to {MOST_LAYERS} layers, such as 100,50,30 or 7x240 or conv32x5,pool2,64")
+            raise ValueError(
+                f"up to {MOST_LAYERS} layers, such as 100,50,30 or 7x240 or conv32x5,pool2,64, or a --plugin's words"
+            )
         words += [int(word) if word.isdecimal() else word] * count
     return tuple(words)

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from dfa.basics.parts import LINE, round_up, row_stride
-from dfa.network import Window
+from dfa.graph.images import Window
 
 
 class Strip(NamedTuple):
@@ -59,10 +59,12 @@ class View(NamedTuple):
     rows: range
     columns: range
     transposed: bool = False
+    shared: bool = False
+    """In an operation on samples: whether all of them read these same rows."""
 
     @property
     def T(self) -> View:
-        return View(self.matrix, self.rows, self.columns, not self.transposed)
+        return View(self.matrix, self.rows, self.columns, not self.transposed, self.shared)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -78,7 +80,15 @@ class View(NamedTuple):
             self.rows if rows is None else self.rows[rows.start : rows.stop],
             self.columns if columns is None else self.columns[columns.start : columns.stop],
             self.transposed,
+            self.shared,
         )
+
+    @property
+    def has_spare_lanes(self) -> bool:
+        """For a view within one strip: whether whole vectors along its rows reach nothing but padding."""
+        strip = next(strip for strip in self.matrix.strips if self.columns.start in strip.columns)
+        reach = self.columns.start - strip.columns.start + round_up(len(self.columns), LINE)
+        return reach <= strip.stride and (self.columns.stop == strip.columns.stop or len(self.columns) % LINE == 0)
 
     def overlaps(self, other: View) -> bool:
         """For views of one matrix."""

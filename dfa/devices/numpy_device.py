@@ -12,8 +12,8 @@ from dfa.basics.arrays import Array
 from dfa.devices import numpy_images, ops
 from dfa.devices.base import Device, Program
 from dfa.devices.memory import Arena, View
-from dfa.formulas.traced import Formulas
-from dfa.network import Pair
+from dfa.formulas.traced import Formulas, activation_with_slope
+from dfa.graph.images import Pair
 
 
 def to_bf16(values: Array) -> Array:
@@ -45,7 +45,6 @@ class NumpyDevice(Device):
             ops.Gather: partial(self._gather, batch),
             ops.GatherImages: partial(self._gather_images, batch),
             ops.Score: partial(self._score, batch),
-            ops.Combine: self._combine,
             ops.Dropout: self._dropout,
             ops.Pool: self._pool,
             ops.Unpool: self._unpool,
@@ -93,7 +92,7 @@ class NumpyDevice(Device):
             case None:
                 out[:] = total
             case ops.Activate(activation, slope):
-                out[:], slopes = self.formulas.activations[activation](total)
+                out[:], slopes = activation_with_slope(activation)(total)
                 if slope:
                     self._at(slope, step)[:] = slopes
             case ops.Scale():
@@ -142,13 +141,13 @@ class NumpyDevice(Device):
         left = self._total - step * batch
         self._put(op.error, step, np.where(np.asarray(op.samples)[:, None] < left, error / min(batch, left), 0))
 
-    def _combine(self, op: ops.Combine, step: int) -> None:
-        out, source = self._at(op.out, step), self._at(op.source, step)
-        out[:] = source if op.how == "copy" else out + source if op.how == "add" else out * source
+    def _by_sample(self, op: ops.RowOp, view: View, step: int) -> Array:
+        """[samples, rows, columns], where a shared view has one sample."""
+        return self._at(view, step).reshape(-1, op.height(view), len(view.columns))
 
     def _elementwise(self, op: ops.Elementwise, step: int) -> None:
-        inputs = (self._at(view, step) for view in op.inputs)
-        self._at(op.out, step)[:] = ops.ELEMENTWISE_FUNCTIONS[op.function](*inputs)
+        inputs = (self._by_sample(op, view, step) for view in op.inputs)
+        self._by_sample(op, op.out, step)[:] = ops.ELEMENTWISE_FUNCTIONS[op.function](*inputs)
 
     def _reduce(self, op: ops.Reduce, step: int) -> None:
         source, (rows, columns) = self._at(op.source, step), op.out.shape
@@ -156,42 +155,44 @@ class NumpyDevice(Device):
         self._put(op.out, step, groups.sum(axis=1) if op.how == "sum" else groups.max(axis=1))
 
     def _take(self, op: ops.Take, step: int) -> None:
-        source = self._at(op.source, step)
-        rows = self._at(op.rows, step).astype(int).clip(0, len(source) - 1)
-        columns = self._at(op.columns, step).astype(int) if op.columns else np.arange(op.out.shape[1])
-        self._at(op.out, step)[:] = source[rows, columns]
+        source = self._by_sample(op, op.source, step)
+        rows = self._by_sample(op, op.rows, step).astype(int).clip(0, source.shape[1] - 1)
+        columns = self._by_sample(op, op.columns, step).astype(int) if op.columns else np.arange(op.out.shape[1])
+        self._by_sample(op, op.out, step)[:] = source[np.arange(len(source))[:, None, None], rows, columns]
 
     def _scatter_add(self, op: ops.ScatterAdd, step: int) -> None:
-        out = self._at(op.out, step)
+        out = self._by_sample(op, op.out, step)
+        rows = self._by_sample(op, op.rows, step)[:, :, 0].astype(int).clip(0, out.shape[1] - 1)
         out[:] = 0
-        np.add.at(out, self._at(op.rows, step)[:, 0].astype(int).clip(0, len(out) - 1), self._at(op.source, step))
+        np.add.at(out, (np.arange(len(out))[:, None], rows), self._by_sample(op, op.source, step))
 
     def _dropout(self, op: ops.Dropout, step: int) -> None:
         """The same hash as in kernels/elements.cl, so that both devices drop the same units."""
-        samples, units = np.asarray(op.samples, np.uint32), op.first_unit + np.arange(op.out.shape[1], dtype=np.uint32)
-        draws = np.add.outer(self._at(op.key, step)[0].astype(np.uint32) + samples * 0x9E3779B1, units * 0x85EBCA77)
+        rows, units = (np.arange(length, dtype=np.uint32) for length in op.out.shape)
+        key = self._at(op.key, step)[0].astype(np.uint32)
+        draws = np.add.outer(key + (op.first_row + rows) * 0x9E3779B1, (op.first_unit + units) * 0x85EBCA77)
         draws = (draws ^ draws >> 16) * 0x7FEB352D
         draws = (draws ^ draws >> 15) * 0x846CA68B
-        dropped = int(op.share * 2**24)
         for view in op.out, op.slope:
-            self._at(view, step)[:] *= (draws >> 8 >= dropped) * self.dtype.type(2**24 / (2**24 - dropped))
+            self._at(view, step)[:] *= (draws >> 8 >= op.dropped) * self.dtype.type(2**24 / (2**24 - op.dropped))
 
     def _pool(self, op: ops.Pool, step: int) -> None:
-        values, slopes = self.formulas.activations[op.activation](self._images(op.sums, op.grid, step))
-        winners = numpy_images.pool(values, op.cell)
-        largest = numpy_images.take(values, winners)
-        self._put(op.out, step, numpy_images.framed(largest, op.frame))
-        if op.kept:
-            self._put(op.kept, step, largest)
-        if op.slopes and op.winners:
+        grid, cell, frame, activation = op.pooling
+        values, slopes = activation_with_slope(activation)(self._images(op.sums, grid, step))
+        winners = numpy_images.pool(values, cell)
+        self._put(op.out, step, numpy_images.framed(numpy_images.take(values, winners), frame))
+        if op.slopes:
             self._put(op.slopes, step, numpy_images.take(np.broadcast_to(slopes, values.shape), winners))
+        if op.winners:
             self._put(op.winners, step, winners)
 
     def _unpool(self, op: ops.Unpool, step: int) -> None:
-        cells = op.grid[0] // op.cell[0], op.grid[1] // op.cell[1]
-        delta, winners = (self._images(view, cells, step) for view in (op.delta, op.winners))
-        self._put(op.out, step, numpy_images.framed(numpy_images.unpool(delta, winners, op.grid), op.frame))
+        delta, winners = (self._images(view, op.pooling.cells, step) for view in (op.delta, op.winners))
+        pixels = numpy_images.unpool(delta, winners, op.pooling.grid)
+        self._put(op.out, step, numpy_images.framed(pixels, op.pooling.frame))
 
     def _permute(self, op: ops.Permute, step: int) -> None:
         source = self._at(op.source, step).reshape(-1, op.taps, len(op.source.columns))
-        self.host[op.out.span().start + op.first + np.tensordot(op.steps, np.indices(source.shape), 1)] = source
+        self.host[
+            op.out.span().start + op.first + np.tensordot((1, op.tap_step, op.column_step), np.indices(source.shape), 1)
+        ] = source

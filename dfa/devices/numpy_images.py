@@ -4,8 +4,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from dfa.basics.arrays import Array
-from dfa.devices.ops import Frame
-from dfa.network import Pair, Window
+from dfa.graph.images import Frame, Pair, Window
 
 
 def patches(rows: Array, window: Window) -> Array:

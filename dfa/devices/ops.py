@@ -8,11 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from dfa.devices.memory import Matrix, View
 from dfa.formulas.expr import FUNCTIONS
-from dfa.network import Pair
+from dfa.formulas.stored import Formula
+from dfa.graph.images import Frame, Pair, Pooling
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Op:
 class Activate:
     """out = f(sum), and slope = f'(sum) when training."""
 
-    activation: str
+    activation: Formula
     slope: View | None = None
 
 
@@ -59,6 +61,18 @@ class Optimize:
 Epilogue = Activate | Scale | Optimize
 
 
+class Role(IntEnum):
+    """What a matmul is for. Those that concern the same weights come in this order, from an error to the next batch."""
+
+    BACKWARD = 1
+    """Makes δ. Only it may have a transposed `b`, or `Scale`."""
+    GRADIENT = 2
+    """Only it has a transposed `a`."""
+    SHIFT = 3
+    """Multiplies the column of the gradient's last term by the weights, to give the next one its bias."""
+    FORWARD = 4
+
+
 @dataclass(frozen=True)
 class Matmul(Op):
     """out = finish(start + a @ b). A `start` of one row is added to every row."""
@@ -74,12 +88,16 @@ class Matmul(Op):
     """One more column of `a` and row of `b`, each stored as a row. Only for a device that skips zeros."""
     rounded: bool = False
     """Whether `a` and `b` are rounded to bf16 first. Only for a device that rounds."""
+    role: Role = Role.FORWARD
+    weights: Matrix | None = None
+    """Those that it reads, or steps, or makes the δ for. A device may take a run of such matmuls panel by panel."""
     READ = "a", "b", "start"
 
     @property
     def panelled(self) -> View:
         """The operand whose strips say how the columns are shared out."""
-        return self.out if self.a.transposed or self.b.transposed else self.b
+        into_panels = isinstance(self.finish, Scale) and len(self.out.matrix.strips) > 1
+        return self.out if self.role == Role.GRADIENT or self.b.transposed or into_panels else self.b
 
     def cut(self, rows: range | None, columns: range | None) -> Matmul:
         """The matmul that makes one rectangle of the output."""
@@ -99,6 +117,8 @@ class Matmul(Op):
             self.scaling,
             self.last_term and (self.last_term[0].cut(None, rows), self.last_term[1].cut(None, columns)),
             self.rounded,
+            self.role,
+            self.weights,
             lag=self.lag,
         )
 
@@ -116,24 +136,25 @@ class Matmul(Op):
 
 @dataclass(frozen=True)
 class RowOp(Op):
-    """An operation on samples that do not affect each other. Each view in READ and WRITTEN has their rows."""
+    """An operation on samples that do not affect each other.
+
+    Each view in READ and WRITTEN has the same number of rows for each sample, unless it is `shared`.
+    """
 
     samples: range = field(kw_only=True)
     """Which of the batch."""
 
+    def height(self, view: View) -> int:
+        """The rows that one sample sees."""
+        return len(view.rows) if view.shared else len(view.rows) // len(self.samples)
+
     def part(self, share: range) -> Self:
-        views = {name: view for name in (*self.READ, *self.WRITTEN) if (view := getattr(self, name))}
-        tall = {name: len(view.rows) // len(self.samples) for name, view in views.items()}
-        cut = {name: view.cut(range(share.start * tall[name], share.stop * tall[name])) for name, view in views.items()}
-        return replace(self, samples=self.samples[share.start : share.stop], **cut)
+        views = {name: self._cut(view, share) for name in (*self.READ, *self.WRITTEN) if (view := getattr(self, name))}
+        return replace(self, samples=self.samples[share.start : share.stop], **views)
 
-
-class Frame(NamedTuple):
-    """Where an image lies within a larger one of zeros: pixel (y, x) is at corner + (y, x) * step."""
-
-    size: Pair
-    corner: Pair = (0, 0)
-    step: Pair = (1, 1)
+    def _cut(self, view: View, share: range) -> Any:
+        height = self.height(view)
+        return view if view.shared else view.cut(range(share.start * height, share.stop * height))
 
 
 @dataclass(frozen=True)
@@ -181,21 +202,8 @@ class Score(RowOp):
 
 
 @dataclass(frozen=True)
-class Combine(RowOp):
-    """out = source, out += source or out *= source. Each is within one strip."""
-
-    out: View
-    source: View
-    how: Literal["copy", "add", "multiply"]
-    READ = ("source",)
-    WRITTEN = ("out",)
-
-
-@dataclass(frozen=True)
 class Dropout(RowOp):
-    """Zeroes a share of `out` and its slopes, and scales up the rest, by a hash of the step's key, the sample
-    and the unit.
-    """
+    """Zeroes a share of `out` and `slope`, and scales up the rest. The key, the row and the unit decide which."""
 
     out: View
     slope: View
@@ -208,21 +216,26 @@ class Dropout(RowOp):
     def reads(self) -> list[View]:
         return [self.key]
 
+    @property
+    def first_row(self) -> int:
+        return self.samples.start * self.height(self.out)
+
+    @property
+    def dropped(self) -> int:
+        """Of every 2²⁴ draws."""
+        return int(self.share * 2**24)
+
 
 ELEMENTWISE_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **FUNCTIONS,
+    **{name: function.numpy for name, function in FUNCTIONS.items()},
     "copy": lambda a: a,
     "multiply_add": lambda a, b, c: a * b + c,
 }
 
 
-def _own_rows(view: View, share: range) -> View:
-    return view.cut(share) if len(view.rows) > 1 else view
-
-
 @dataclass(frozen=True)
 class Elementwise(RowOp):
-    """out = function(*inputs). An input with one row, or one column, is repeated."""
+    """out = function(*inputs). An input with one row for a sample, or with one column, is repeated."""
 
     out: View
     function: str
@@ -233,8 +246,7 @@ class Elementwise(RowOp):
         return list(self.inputs)
 
     def part(self, share: range) -> Self:
-        inputs = tuple(_own_rows(view, share) for view in self.inputs)
-        return replace(super().part(share), inputs=inputs)
+        return replace(super().part(share), inputs=tuple(self._cut(view, share) for view in self.inputs))
 
 
 @dataclass(frozen=True)
@@ -251,7 +263,7 @@ class Reduce(RowOp):
 
 @dataclass(frozen=True)
 class Take(RowOp):
-    """out = source[rows, columns], where the indices repeat as an `Elementwise` input does.
+    """For each sample: out = source[rows, columns], where the indices repeat as an `Elementwise` input does.
 
     With no `columns`, whole rows are taken, and an index past either end takes the row at that end.
     """
@@ -260,19 +272,13 @@ class Take(RowOp):
     source: View
     rows: View
     columns: View | None
+    READ = "source", "rows", "columns"
     WRITTEN = ("out",)
-
-    def reads(self) -> list[View]:
-        return [view for view in (self.source, self.rows, self.columns) if view]
-
-    def part(self, share: range) -> Self:
-        columns = self.columns and _own_rows(self.columns, share)
-        return replace(super().part(share), rows=_own_rows(self.rows, share), columns=columns)
 
 
 @dataclass(frozen=True)
-class ScatterAdd(Op):
-    """out = 0, and then out[rows[k]] += source[k] for each k in order."""
+class ScatterAdd(RowOp):
+    """For each sample: out = 0, and then out[rows[k]] += source[k] for each k in order."""
 
     out: View
     source: View
@@ -283,22 +289,18 @@ class ScatterAdd(Op):
 
 @dataclass(frozen=True)
 class Pool(RowOp):
-    """Activates a convolution's sums, a row a pixel, and puts the largest of each cell in `out`'s frame, and in `kept`.
+    """Activates some images' sums, a row a pixel, and puts the largest of each cell in `out`'s frame.
 
-    When training, each cell also leaves its winner's slope, and that pixel's number within the image.
+    Each cell may also leave its winner's slope, and that pixel's number within the image.
     """
 
     sums: View
     out: View
-    kept: View | None
     slopes: View | None
     winners: View | None
-    activation: str
-    grid: Pair
-    cell: Pair
-    frame: Frame
+    pooling: Pooling
     READ = ("sums",)
-    WRITTEN = "out", "kept", "slopes", "winners"
+    WRITTEN = "out", "slopes", "winners"
 
 
 @dataclass(frozen=True)
@@ -308,9 +310,7 @@ class Unpool(RowOp):
     out: View
     delta: View
     winners: View
-    grid: Pair
-    cell: Pair
-    frame: Frame
+    pooling: Pooling
     READ = "delta", "winners"
     WRITTEN = ("out",)
 
@@ -330,6 +330,7 @@ class AddWinners(Op):
     patches: View
     delta: View
     winners: View
+    pooling: Pooling
     fresh: bool
     READ = "patches", "delta", "winners"
     WRITTEN = ("sums",)
@@ -340,7 +341,7 @@ class AddWinners(Op):
 
 
 @dataclass(frozen=True)
-class Settle(Op):
+class FinishWinners(Op):
     """out = finish(the gradient that `AddWinners` left in `sums`)."""
 
     out: View
@@ -350,7 +351,7 @@ class Settle(Op):
     READ = ("sums",)
     WRITTEN = ("out",)
 
-    def cut(self, rows: range | None, columns: range | None) -> Settle:
+    def cut(self, rows: range | None, columns: range | None) -> FinishWinners:
         finish = self.finish and self.finish.cut(rows, columns)
         return replace(self, out=self.out.cut(rows, columns), sums=self.sums.cut(columns), finish=finish)
 
@@ -363,8 +364,9 @@ class Permute(Op):
     source: View
     taps: int
     first: int
-    steps: tuple[int, int, int]
-    """An entry lands at `first` + (channel, tap, column) · steps within `out`."""
+    tap_step: int
+    column_step: int
+    """An entry lands this far into `out`: first + channel + tap × tap_step + column × column_step."""
     READ = ("source",)
     WRITTEN = ("out",)
 

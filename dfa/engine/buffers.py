@@ -1,13 +1,11 @@
-"""The working memory of one schedule on one rank."""
+"""The memory of one schedule on one rank that several tasks, or the host, share."""
 
-import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
-from dfa.basics.parts import LINE, round_up, row_stride
+from dfa.basics.parts import row_stride
 from dfa.devices.base import Device
 from dfa.devices.memory import Arena, Matrix, Panel, View
-from dfa.engine.parameters import layout
-from dfa.network import Slice, Window
+from dfa.network import Slice
 from dfa.parallel.actions import ring_slots
 from dfa.parallel.schedule import Schedule, Value
 
@@ -42,15 +40,18 @@ class Buffers:
             whole = self.passed_back(value.source, value.target)
         return self.of_samples(whole, self.schedule.micro_rows[value.micro])
 
-    def samples(self, piece: Slice, moved: bool) -> View:
-        """The gathered batch, for a slice of the first layer."""
-        batch, inputs, window = self.schedule.batch, self._network.inputs, self._network.layers[0].window
-        if window:
-            channels = inputs // math.prod(window.image)
-            return self._reserved("input", batch * self._network.pixels(0), [Panel(channels, channels)], self._ring)
-        readers = layout(self.device, self.schedule, piece)
-        copies = 1 if moved else self.device.input_copies(inputs, readers, batch)
-        thread = min(panel.thread for panel in readers)
+    def samples(self, readers: Sequence[Panel] = (), device_chooses: bool = False) -> View:
+        """The gathered batch. Its first caller gives the panels of the weights that read it."""
+        if self.has("input"):
+            return self._views["input"]
+        batch, inputs, first = self.schedule.batch, self._network.inputs, self._network.layers[0]
+        if first.input_frame:
+            channels = first.input_shape[-1]
+            return self._reserved(
+                "input", batch * self._network.stored_rows(0), [Panel(channels, channels)], self._ring
+            )
+        copies = self.device.input_copies(inputs, readers, batch) if device_chooses else 1
+        thread = min((panel.thread for panel in readers), default=0)
         return self._reserved("input", batch, [Panel(inputs, row_stride(inputs), thread)], self._ring, copies)
 
     def output(self, layer: int) -> View:
@@ -61,44 +62,16 @@ class Buffers:
             ("output", layer), self.schedule.batch * tall, [Panel(piece.width, stride) for piece in pieces], self._ring
         )
 
-    def patches(self, images: View, window: Window | None) -> View:
-        """The left-hand matrix of a layer that reads `images`."""
-        return self._once(("patches", images), lambda: Arena.patches(images, window)) if window else images
-
     def error(self) -> View:
         return self._message("error", Value("error", 0))
 
     def passed_back(self, source: Slice, target: Slice) -> View:
         return self._message(("back", source, target), Value("back", 0, source, target))
 
-    def delta(self, piece: Slice) -> View:
-        """δa. In a hidden layer the forward pass leaves f'(a) here, and the feedback multiplies it in place.
-
-        A convolution has it only for the winner of each pooling cell.
-        """
-        schedule, layer = self.schedule, self._network.layers[piece.layer]
-        if piece.layer == self._network.last:
-            return self.error().cut(None, piece.neurons)
-        panels = _one_strip(piece) if layer.window else layout(self.device, schedule, piece)
-        if schedule.route == "layerwise":  # there it is also a left-hand matrix, whose strips must share a stride
-            panels = [panel._replace(stride=max(each.stride for each in panels)) for panel in panels]
-        return self._reserved(("delta", piece), schedule.batch * layer.kept, panels, schedule.lag(piece.layer) + 1)
-
-    def pooled(self, name: str, piece: Slice) -> View:
-        """For a convolution: something with the shape of its output, and no border."""
-        rows = self.schedule.batch * self._network.layers[piece.layer].kept
-        return self._reserved((name, piece), rows, _one_strip(piece), self.schedule.lag(piece.layer) + 1)
-
-    def unpooled(self, name: str, piece: Slice, rows: int) -> View:
-        """For a convolution: room for some pixels, which lasts only within a task."""
-        return self._reserved((name, piece), rows, _one_strip(piece), 1)
-
-    def flat(self, images: View) -> View:
-        """The same memory, with a sample's pixels along one row."""
-        return self._once(("flat", images), lambda: Arena.flattened(images, self.schedule.batch))
-
-    def scratch(self, key: Hashable, rows: int, width: int) -> View:
-        return self._reserved(key, rows, [Panel(width, row_stride(width))], 1)
+    def joined_outputs(self) -> View:
+        """The last layer's slices, side by side."""
+        outputs = self._network.outputs
+        return self._reserved("joined", self.schedule.batch, [Panel(outputs, row_stride(outputs))], 1)
 
     def gradient(self, weights: View) -> View:
         """The part that matches `weights`, of a matrix laid out like theirs."""
@@ -107,19 +80,11 @@ class Buffers:
             weights.rows, weights.columns
         )
 
-    def ones(self) -> View:
-        """The input that a bias multiplies."""
-        return self._table("ones", self.schedule.batch * max(layer.kept for layer in self._network.layers), 1, 1)
-
     def scaling(self) -> View:
         return self._table("scaling", 2, self._network.inputs, 1)
 
     def late_offsets(self) -> View:
         return self._table("late offsets", 1, self._network.inputs, 1)
-
-    def neuron_row(self, name: str, weights: View) -> View:
-        """A number for each neuron of a slice, laid out like its weights."""
-        return self._reserved((name, weights.matrix), 1, _panels_of(weights.matrix), 1)
 
     def factors(self, rate: float, decay: float) -> View:
         self.rates.add((rate, decay))
@@ -146,17 +111,10 @@ class Buffers:
         return self._reserved(key, rows, [Panel(width, width)], slots)
 
     def _reserved(self, key: Hashable, rows: int, panels: Sequence[Panel], slots: int, copies: int = 1) -> View:
-        return self._once(key, lambda: self._arena.panelled(rows, panels, slots, copies))
-
-    def _once(self, key: Hashable, make: Callable[[], View]) -> View:
         if key not in self._views:
-            self._views[key] = make()
+            self._views[key] = self._arena.panelled(rows, panels, slots, copies)
         return self._views[key]
 
 
 def _panels_of(matrix: Matrix) -> list[Panel]:
     return [Panel(len(strip.columns), strip.stride, strip.thread) for strip in matrix.strips]
-
-
-def _one_strip(piece: Slice) -> list[Panel]:
-    return [Panel(piece.width, round_up(piece.width, LINE))]

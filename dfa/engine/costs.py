@@ -7,11 +7,12 @@ import numpy as np
 
 from dfa.devices.base import Device, Program
 from dfa.devices.memory import Arena
-from dfa.engine.lowering import Learning, rounded_layers
+from dfa.engine.learning import Learning, rounded_layers
 from dfa.engine.parameters import Parameters
 from dfa.engine.sweep import Job, Sweep
 from dfa.engine.worker import Worker
-from dfa.network import Layer, Network
+from dfa.network import Network
+from dfa.network.block import Block
 from dfa.network.initial import Draws
 from dfa.parallel.paper_model import Cost, Costs
 from dfa.parallel.placement import estimated_costs, place
@@ -27,7 +28,7 @@ def measure_costs(device: Device, network: Network, batch: int, rule: str, fille
 
     `filled` is the share of the first layer's inputs that are not zero.
     """
-    if network.layers[0].window:  # convolutions have few weights, so a small batch of the real network will do
+    if not network.is_dense:  # other blocks have no likeness, so a small batch of the real network must do
         stand_in, rows = network, min(batch, 4)
     else:
         hidden = network.layers[:-1][:4]
@@ -38,7 +39,7 @@ def measure_costs(device: Device, network: Network, batch: int, rule: str, fille
         )
     times = time_layers(device, stand_in, rows, rule, filled)
 
-    def scaled(index: int, layer: Layer, work: float) -> Cost:
+    def scaled(index: int, layer: Block, work: float) -> Cost:
         likeness = min(
             range(len(stand_in.layers)), key=lambda i: (_distance(stand_in.layers[i], layer), abs(i - index))
         )
@@ -50,7 +51,7 @@ def measure_costs(device: Device, network: Network, batch: int, rule: str, fille
     return Costs(network, layers, times.score * batch / rows * network.outputs / stand_in.outputs)
 
 
-def _distance(one: Layer, other: Layer) -> float:
+def _distance(one: Block, other: Block) -> float:
     return abs(math.log(one.inputs / other.inputs)) + abs(math.log(one.width / other.width))
 
 
@@ -83,9 +84,10 @@ def time_tasks(
     worker, random = Worker(World(rank), device, [job], np.array([[1.0], [0.0]])), np.random.default_rng(0)
     (sweep,) = worker.sweeps
     # Zeros save time, so about half the units are silent, here and in the layers that other ranks would send.
-    worker.draw("weight", Draws(network))
+    for name in network.parameter_names():
+        worker.draw(name, Draws(network))
     for piece in worker.parameters:
-        if piece.layer and not network.layers[piece.layer].window:
+        if piece.layer and not network.layers[piece.layer].input_frame:
             below = sweep.buffers.output(piece.layer - 1)
             for slot in range(below.matrix.slots):
                 device.write(below, random.random(below.shape) < 0.5, slot)

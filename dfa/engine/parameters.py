@@ -5,101 +5,123 @@ from typing import NamedTuple
 import numpy as np
 
 from dfa.basics.arrays import Array
-from dfa.basics.parts import LINE, round_up
 from dfa.devices.base import Device
 from dfa.devices.memory import Arena, Panel, View
-from dfa.formulas.rules import RULES
-from dfa.network import Slice
+from dfa.engine.slice_graph import stored_shape
+from dfa.network import Network, Slice, mirror_name
+from dfa.network.block import weights_in
 from dfa.parallel.schedule import Schedule
+from dfa.rules import RULES
+from dfa.rules.arrivals import feedback_columns
 
 
-class Trained(NamedTuple):
+class Stored(NamedTuple):
     values: View
-    state: tuple[View, ...] = ()
+    state: tuple[View, ...]
     """The optimizer's, each laid out like the values."""
+    transposed: bool
+    """Whether a file has it column by column."""
+    is_vector: bool = False
 
-    def rows(self, rows: range) -> "Trained":
-        return Trained(self.values.cut(rows), tuple(view.cut(rows) for view in self.state))
+    def rows(self, rows: range) -> "Stored":
+        return self._replace(values=self.values.cut(rows), state=tuple(view.cut(rows) for view in self.state))
 
 
-def tensor_names(rule: str | None) -> list[str]:
-    """What a model file holds for each layer."""
-    definition = RULES[rule or "frozen"]
-    names = ["weight", "bias"]
+def tensor_names(network: Network, rule: str | None) -> list[str]:
+    """What a model file holds for each layer that has one."""
+    definition, names = RULES[rule or "frozen"], network.parameter_names()
     if definition.route == "direct":
         names.append("feedback")
-    if definition.mirrored:
-        names.append("backward")
-    return names
+    return names + network.mirror_names() if definition.mirrored else names
 
 
-def state_names(rule: str, states: int) -> list[str]:
+def state_names(network: Network, rule: str, states: int) -> list[str]:
     """What a checkpoint holds besides."""
-    stepped = ["weight", "bias", "feedback"] if RULES[rule].learns_feedback else ["weight", "bias"]
+    stepped = network.parameter_names() + (["feedback"] if RULES[rule].learns_feedback else [])
     return [f"{name}.{i}" for name in stepped for i in range(states)]
 
 
-def layout(device: Device, schedule: Schedule, piece: Slice) -> list[Panel]:
-    """The panels of a slice's weights in training, and of all that has the same columns."""
-    layer = schedule.network.layers[piece.layer]
-    if schedule.relayed and piece.layer == 0:
-        return device.relaying_panels(piece.width)
-    return device.panels(layer.inputs, piece.width, schedule.batch * layer.positions)
-
-
 class Parameters:
-    """One slice's. Matrices are stored transposed, a column to a neuron, and the bias is the weights' last row."""
+    """One slice's. All that have the same number of columns share one layout, so that one matmul can use them."""
 
     def __init__(self, device: Device, arena: Arena, schedule: Schedule, piece: Slice) -> None:
+        self._device, self._arena, self._schedule, self._piece = device, arena, schedule, piece
         network, rule = schedule.network, RULES[schedule.rule or "frozen"]
-        self._device, self._piece, self._network = device, piece, network
-        layer = self._layer = network.layers[piece.layer]
-        states = device.formulas.states if schedule.rule else 0
+        block = self._block = network.layers[piece.layer]
+        states, weights = device.formulas.states if schedule.rule else 0, weights_in(block, piece.width)
+        self._panels: dict[int, list[Panel]] = {}
+        for each in sorted(weights.values(), key=lambda each: each.terms):  # the largest decides
+            self._panels[each.columns] = self._fastest(each.terms, each.columns, schedule.batch * each.positions)
+        self.first_panels = [panel for each in weights.values() for panel in self.panels(each.columns)]
 
-        def reserve(rows: int, panels: list[Panel], states: int) -> Trained:
-            return Trained(arena.panelled(rows, panels), tuple(arena.panelled(rows, panels) for _ in range(states)))
-
-        panels = (
-            layout(device, schedule, piece)
-            if schedule.rule
-            else device.serving_panels(layer.inputs, piece.width, schedule.batch * layer.positions)
-        )
-        stacked = reserve(layer.inputs + 1, panels, states)
-        self.weight, self.bias = stacked.rows(range(layer.inputs)), stacked.rows(range(layer.inputs, layer.inputs + 1))
-        self.backward = reserve(layer.inputs, panels, 0) if rule.mirrored and piece.layer else None
-        self.feedback = None
+        self.tensors: dict[str, Stored] = {}
+        spare_rows: dict[int, Stored] = {}
+        shapes = block.parameters(piece.width)
+        for name in sorted(shapes, key=lambda name: name not in weights):
+            rows, columns = stored_shape(block, piece.width, name)
+            if name in weights:  # a bias lies in the row below its weights
+                stacked = self._reserve(rows + 1, columns, states, weights[name].transposed)
+                self.tensors[name], spare_rows[columns] = stacked.rows(range(rows)), stacked.rows(range(rows, rows + 1))
+            else:
+                spare = spare_rows.pop(columns, None) if rows == 1 else None
+                stored = spare or self._reserve(rows, columns, states, transposed=False)
+                self.tensors[name] = stored._replace(transposed=False, is_vector=len(shapes[name]) == 1)
+        for name, each in weights.items() if rule.mirrored and piece.layer else ():
+            self.tensors[mirror_name(name)] = self._reserve(each.terms, each.columns, 0, each.transposed)
         if rule.route == "direct" and piece.layer < network.last:
-            if layer.window:  # a column for each channel of each pooled pixel
-                panels = device.panels(network.outputs, layer.kept * round_up(piece.width, LINE), schedule.batch)
-            self.feedback = reserve(network.outputs, panels, states * rule.learns_feedback)
+            columns = feedback_columns(block.pixels, piece.width)
+            self._panels.setdefault(columns, device.panels(network.outputs, columns, schedule.batch))
+            self.tensors["feedback"] = self._reserve(
+                network.outputs, columns, states if rule.learns_feedback else 0, True
+            )
+
+    def panels(self, width: int) -> list[Panel]:
+        if width not in self._panels:
+            self._panels[width] = self._device.panels(1, width, self._schedule.batch)
+        return self._panels[width]
 
     def fetch(self, name: str, part: Slice) -> Array:
-        """Some neurons' rows of a tensor, as a file has them."""
-        view, columns = self._locate(name, part)
+        """Some rows of a tensor, as a file has them."""
+        view, transposed, columns = self._locate(name, part)
         if self._by_pixel(name):
-            values = self._pixels(view)[:, :, columns.start : columns.stop].T
+            values = self._pixels(view)[:, :, columns.start : columns.stop]
         else:
-            values = self._device.read(view.cut(None, columns)).T
-        return values.reshape(part.width, *(self._network.tensor_shape(name, part.layer) or ())[1:])
+            values = self._device.read(view.cut(None, columns))
+        shape = self._schedule.network.tensor_shape(name, part.layer) or ()
+        return (values.T if transposed else values).reshape(part.width, *shape[1:])
 
     def load(self, name: str, part: Slice, values: Array) -> None:
-        view, columns = self._locate(name, part)
+        view, transposed, columns = self._locate(name, part)
         if self._by_pixel(name):
             whole = self._pixels(view)
-            whole[:, :, columns.start : columns.stop] = values.reshape(part.width, self._layer.kept, -1).T
+            whole[:, :, columns.start : columns.stop] = values.reshape(part.width, self._block.pixels, -1).T
             self._device.write(view, whole.reshape(view.shape))
         else:
-            self._device.write(view.cut(None, columns), np.reshape(values, (part.width, -1)).T)
+            matrix = np.reshape(values, (len(columns), -1)).T if transposed else np.reshape(values, (-1, len(columns)))
+            self._device.write(view.cut(None, columns), matrix)
 
-    def _locate(self, name: str, part: Slice) -> tuple[View, range]:
+    def _fastest(self, inputs: int, width: int, rows: int) -> list[Panel]:
+        if not self._schedule.rule:
+            return self._device.serving_panels(inputs, width, rows)
+        if self._schedule.relayed and self._piece.layer == 0:
+            return self._device.relaying_panels(width)
+        return self._device.panels(inputs, width, rows)
+
+    def _reserve(self, rows: int, columns: int, states: int, transposed: bool) -> Stored:
+        values, *state = (self._arena.panelled(rows, self.panels(columns)) for _ in range(1 + states))
+        return Stored(values, tuple(state), transposed)
+
+    def _locate(self, name: str, part: Slice) -> tuple[View, bool, range]:
+        """A block that cannot be sliced is always handled whole."""
         kind, _, state = name.partition(".")
-        trained: Trained = getattr(self, kind)
-        return trained.state[int(state)] if state else trained.values, range(
-            part.start - self._piece.start, part.stop - self._piece.start
-        )
+        stored, first = self.tensors[kind], self._piece.start
+        view = stored.state[int(state)] if state else stored.values
+        by_neuron = self._block.sliceable or kind == "feedback"
+        columns = range(part.start - first, part.stop - first) if by_neuron else range(len(view.columns))
+        return view, stored.transposed, columns
 
     def _by_pixel(self, name: str) -> bool:
-        return name.startswith("feedback") and self._layer.window is not None
+        return name.partition(".")[0] == "feedback" and self._block.pixels > 1
 
     def _pixels(self, view: View) -> Array:
-        return self._device.read(view).reshape(self._network.outputs, self._layer.kept, -1)
+        return self._device.read(view).reshape(self._schedule.network.outputs, self._block.pixels, -1)

@@ -8,22 +8,28 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dfa import graph
 from dfa.basics.arrays import Array
 from dfa.basics.parts import ceil_div, even_parts
 from dfa.devices import numpy_images
 from dfa.devices.base import Device, paged_zeros
 from dfa.devices.memory import Arena, View
 from dfa.engine.buffers import Buffers
+from dfa.engine.learning import Learning
 from dfa.engine.links import Link
-from dfa.engine.lowering import Learning, Lowering
 from dfa.engine.parameters import Parameters
 from dfa.engine.runner import Event, Runner
+from dfa.engine.tasks import Tasks
 from dfa.errors import DfaError
+from dfa.graph.rewriting import beneath
+from dfa.lowering.memory import Memory
 from dfa.network import Network, Slice
 from dfa.parallel.placement import Placement
 from dfa.parallel.schedule import Schedule
 
 _STAGED_NUMBERS = 1 << 25
+_FORWARD_ROWS, _FORWARD_IMAGES = 288, 16
+"""The rows of a forward pass's matmuls, as six blocks of whole tiles, and the fewest samples."""
 
 
 class Job(NamedTuple):
@@ -43,7 +49,7 @@ class Job(NamedTuple):
     @staticmethod
     def forward(network: Network, placement: Placement, samples: int, scored: bool) -> Job:
         """Forward passes in equal batches, tall enough to use each weight many times."""
-        tallest = 16 if network.layers[0].window else 288
+        tallest = max(_FORWARD_ROWS // max(layer.positions for layer in network.layers), _FORWARD_IMAGES)
         batch = len(even_parts(range(samples), ceil_div(samples, tallest))[0])
         return Job(Schedule(network, placement, batch, scored=scored), samples)
 
@@ -58,8 +64,9 @@ class Sweep:
         self.buffers = Buffers(schedule, rank, device, arena, ceil_div(job.samples, schedule.batch))
         self._late_offsets = job.late_offsets if device.skips_zeros else None
         keeps_outputs, keeps_zeros = job.keeps_outputs and device.formulas.dense_targets, self._late_offsets is not None
-        lowering = Lowering(self.buffers, parameters, job.learning, keeps_outputs, keeps_zeros)
-        ops = {task: lowering.ops(task) for task in schedule.tasks[rank]}
+        self._memory = Memory(arena)
+        self.tasks = Tasks(self.buffers, self._memory, parameters, job.learning, keeps_outputs, keeps_zeros)
+        ops = {task: self.tasks.ops(task) for task in schedule.tasks[rank]}
         self.ops = {task: found if job.computes else [] for task, found in ops.items()}
         self.longest_leg = max(1, _STAGED_NUMBERS // (schedule.batch * schedule.network.inputs))
         """The steps whose samples fit in a staging area, in case they are streamed."""
@@ -70,8 +77,7 @@ class Sweep:
             scaling = np.array([scaling[0], scaling[1] - self._late_offsets])
         if self.buffers.has("scaling"):
             self._device.write(self.buffers.scaling(), scaling)
-        if self.buffers.has("ones"):
-            self._device.write(self.buffers.ones(), 1.0)
+        self._memory.write_constants(self._device)
         self.runner = Runner(self._rank, self._device, self.schedule, self.ops, link)
 
     def begin(self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32]) -> range:
@@ -145,18 +151,19 @@ class Sweep:
         return rows[: len(self._order) - steps.start * self.schedule.batch]
 
     def last_delta(self, piece: Slice, samples: int) -> Array:
-        """δa in the last step of a pass over this many samples. A convolution has a row for each pixel."""
-        buffers, window = self.buffers, self.schedule.network.layers[piece.layer].window
-        step, row = divmod(samples - 1, self.schedule.batch)
+        """A built-in block's δa, in the last step of a pass this long. A convolution has a row for each pixel."""
+        (step, row), lowering = divmod(samples - 1, self.schedule.batch), self.tasks.lowerings[piece]
 
-        def read(view: View) -> Array:
-            return self._device.read(buffers.of_samples(view, range(row + 1)), step % view.matrix.slots)
+        def read(node: graph.Node) -> Array:
+            view = lowering.place(node).stored
+            return self._device.read(self.buffers.of_samples(view, range(row + 1)), step % view.matrix.slots)
 
-        if not window:
-            return read(buffers.delta(piece))
-        views = buffers.delta(piece), buffers.pooled("winners", piece)
-        delta, winners = (read(view).reshape(-1, *window.pooled, piece.width) for view in views)
-        return numpy_images.unpool(delta, winners, window.grid).reshape(-1, piece.width)
+        nodes = graph.ordered(self.tasks.graphs[piece].outputs)
+        delta = read(next(beneath(node.inputs[0]) for node in nodes if node.primitive == "sum_rows"))
+        for winners in (node for node in nodes if node.primitive == "extra" and node.detail == "winners"):
+            cells, grid = (-1, *winners.shape[1:]), winners.inputs[0].detail.grid
+            delta = numpy_images.unpool(delta.reshape(cells), read(winners).reshape(cells), grid)
+        return delta.reshape(-1, piece.width)
 
     def _fill(self, table: View, rows: Array) -> None:
         self._device.write_steps(table, range(len(rows) // len(table.rows)), rows)

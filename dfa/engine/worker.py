@@ -34,7 +34,7 @@ class Worker:
         first = jobs[0].schedule
         self.network, self.placement = first.network, first.placement
         self.is_helper = world.rank == first.placement.helper
-        self.tensor_names = tensor_names(first.rule)
+        self.tensor_names = tensor_names(first.network, first.rule)
         world.attempt(lambda: self._check_memory(jobs), world.neighbours[:1])
         world.attempt(lambda: self._allocate(jobs))
         buffers = [sweep.buffers for sweep in self.sweeps]
@@ -48,8 +48,10 @@ class Worker:
     def portions(self, name: str, pieces: Iterable[Slice] | None = None) -> Iterator[tuple[Slice, Slice]]:
         """Each slice that has this tensor, with each part of it that is small enough to handle at once."""
         for piece in self.placement.owner if pieces is None else pieces:
-            if shape := self.network.tensor_shape(name, piece.layer):
-                for part in even_parts(piece.neurons, ceil_div(piece.width * math.prod(shape[1:]), _PORTION), LINE):
+            shape, share = self.network.tensor_shape(name, piece.layer), self.network.share(name, piece)
+            if shape and share:
+                numbers = share.width * math.prod(shape[1:]) if self.network.layers[piece.layer].sliceable else 1
+                for part in even_parts(share.neurons, ceil_div(numbers, _PORTION), LINE):
                     yield piece, Slice(piece.layer, part.start, part.stop)
 
     def draw(self, name: str, source: Source) -> None:
@@ -95,13 +97,14 @@ class Worker:
             rows = sum(job.schedule.batch * ring_slots(job.schedule, rank) for job in jobs)
             for piece in self.placement.owned[rank]:
                 layer = network.layers[piece.layer]
-                feedback = layer.kept * network.outputs if layer.activation and first.route == "direct" else 0
-                numbers += round_up(piece.width, LINE) * (layer.inputs * copies + feedback)
-                numbers += rows * row_stride(layer.width) * (layer.positions + network.pixels(piece.layer + 1))
+                feedback = layer.pixels * network.outputs if layer.activation and first.route == "direct" else 0
+                numbers += round_up(piece.width, LINE) * (layer.parameter_count // layer.width * copies + feedback)
+                stored = layer.numbers // layer.width + network.stored_rows(piece.layer + 1)
+                numbers += rows * row_stride(layer.width) * stored
         advice = " on this host. Use smaller layers or batches, or more hosts"
         machine.require_memory(numbers * self.device.dtype.itemsize, f"the network {network}", advice)
         widest = max(
-            row_stride(layer.width) * network.pixels(i + 1) * len(self.placement.layers[i])
+            row_stride(layer.width) * network.stored_rows(i + 1) * len(self.placement.layers[i])
             for i, layer in enumerate(network.layers)
         )
         if first.batch * max(widest, row_stride(network.inputs)) > _LARGEST_BUFFER:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dfa.formulas.expr import Expr, evaluate, lift, maximum, tanh, variable
+from dfa.formulas.stored import Formula, store
 
 ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
     "relu": lambda a: maximum(a, 0),
@@ -14,10 +15,14 @@ ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
     "sigmoid": lambda a: 0.5 * tanh(0.5 * a) + 0.5,  # 1 / (1 + exp(-a)), in a form that cannot overflow
     "identity": lambda a: a,
 }
-BUILT_IN = tuple(ACTIVATIONS)
+BUILT_IN = {name: store(activation) for name, activation in ACTIVATIONS.items()}
 """None of them ever falls, so max pooling can come before them."""
 STRICTLY_RISING = ("identity", "tanh", "sigmoid")
 """The largest sum gives the largest output. It still tells classes apart when their outputs have both rounded to 1."""
+
+
+def formula_of(name: str) -> Formula:
+    return BUILT_IN.get(name) or store(ACTIVATIONS[name])
 
 
 class Reach(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -85,20 +85,6 @@ class Expr:
         raise DfaError("a formula cannot branch with `if`, `max` or `min`: use `where`, `maximum` or `minimum`")
 
 
-def _where(condition: Any, a: Any, b: Any) -> Any:
-    return np.where(condition != 0, a, b).astype(np.result_type(condition, a, b), copy=False)
-
-
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{op: getattr(np, op) for op in ["add", "multiply", "negative", "divide", "power", "maximum"]},
-    **{op: getattr(np, op) for op in ["exp", "log", "sqrt", "tanh"]},
-    "greater": lambda a, b: np.greater(a, b).astype(np.result_type(a, b)),
-    "at_least": lambda a, b: np.greater_equal(a, b).astype(np.result_type(a, b)),
-    "where": _where,
-}
-ARITY = dict.fromkeys(FUNCTIONS, 2) | dict.fromkeys(["negative", "exp", "log", "sqrt", "tanh"], 1) | {"where": 3}
-
-
 def lift(term: Expr | float) -> Expr:
     return term if isinstance(term, Expr) else Expr("constant", value=float(term))
 
@@ -110,7 +96,7 @@ def variable(name: str) -> Expr:
 def _node(op: str, *args: Expr | float) -> Expr:
     node = Expr(op, *args)
     if all(arg.op == "constant" for arg in node.args):
-        return lift(FUNCTIONS[op](*(arg.value for arg in node.args)))
+        return lift(FUNCTIONS[op].numpy(*(arg.value for arg in node.args)))
     return node
 
 
@@ -168,7 +154,10 @@ def evaluate(roots: Sequence[Expr], given: Mapping[Expr, Any]) -> list[Any]:
     """The values of `roots` in NumPy, from the values of their variables."""
     values = dict(given)
     for node in ordered(roots, given):
-        values[node] = node.value if node.op == "constant" else FUNCTIONS[node.op](*(values[a] for a in node.args))
+        if node.op == "constant":
+            values[node] = node.value
+        else:
+            values[node] = FUNCTIONS[node.op].numpy(*(values[arg] for arg in node.args))
     return [values[root] for root in roots]
 
 
@@ -180,31 +169,55 @@ def derivative(root: Expr, by: Expr) -> Expr:
     return slopes[root]
 
 
-def _change_in_power(power: Expr, in_base: Expr, in_exponent: Expr) -> Expr:
-    """The comparisons keep 0 × ∞ out of it, where the exponent or the base is zero."""
-    base, exponent = power.args
-    change = in_base * exponent * base ** (exponent - (exponent != 0))
-    return change if in_exponent.equals(0) else change + in_exponent * power * log(base + (base == 0))
-
-
-def chain_rule(node: Expr, d: list[Expr]) -> Expr:
+def chain_rule(node: Expr, changes: list[Expr]) -> Expr:
     """The change in a node, from the change in each of its arguments."""
-    if all(slope.equals(0) for slope in d):
+    if all(change.equals(0) for change in changes):
         return lift(0)
-    x = node.args
-    rules: dict[str, Callable[[], Expr]] = {
-        "add": lambda: d[0] + d[1],
-        "multiply": lambda: d[0] * x[1] + x[0] * d[1],
-        "negative": lambda: -d[0],
-        "divide": lambda: (d[0] - node * d[1]) / x[1],
-        "power": lambda: _change_in_power(node, d[0], d[1]),
-        "maximum": lambda: where(x[0] > x[1], d[0], d[1]),
-        "exp": lambda: d[0] * node,
-        "log": lambda: d[0] / x[0],
-        "sqrt": lambda: 0.5 * d[0] / node,
-        "tanh": lambda: d[0] * (1 - node * node),
-        "greater": lambda: lift(0),
-        "at_least": lambda: lift(0),
-        "where": lambda: where(x[0], d[1], d[2]),
-    }
-    return rules[node.op]()
+    return FUNCTIONS[node.op].change(node, node.args, changes)
+
+
+class Function(NamedTuple):
+    """All that there is to know about an elementwise function."""
+
+    arity: int
+    numpy: Callable[..., Any]
+    c: str
+    """OpenCL C, on values of type `vec`."""
+    onnx: str
+    change: Callable[[Expr, Sequence[Expr], Sequence[Expr]], Expr]
+    """In its value y, from its arguments x and their changes d."""
+
+
+def _change_in_power(y: Expr, x: Sequence[Expr], d: Sequence[Expr]) -> Expr:
+    """The comparisons keep 0 × ∞ out of it, where the exponent or the base is zero."""
+    base, exponent = x
+    change = d[0] * exponent * base ** (exponent - (exponent != 0))
+    return change if d[1].equals(0) else change + d[1] * y * log(base + (base == 0))
+
+
+def _as_numbers(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda a, b: compare(a, b).astype(np.result_type(a, b))
+
+
+def _where(condition: Any, a: Any, b: Any) -> Any:
+    return np.where(condition != 0, a, b).astype(np.result_type(condition, a, b), copy=False)
+
+
+FUNCTIONS: dict[str, Function] = {
+    "add": Function(2, np.add, "{} + {}", "Add", lambda y, x, d: d[0] + d[1]),
+    "multiply": Function(2, np.multiply, "{} * {}", "Mul", lambda y, x, d: d[0] * x[1] + x[0] * d[1]),
+    "negative": Function(1, np.negative, "-{}", "Neg", lambda y, x, d: -d[0]),
+    "divide": Function(2, np.divide, "{} / {}", "Div", lambda y, x, d: (d[0] - y * d[1]) / x[1]),
+    "power": Function(2, np.power, "pow({}, {})", "Pow", _change_in_power),
+    "maximum": Function(2, np.maximum, "maximum({}, {})", "Max", lambda y, x, d: where(x[0] > x[1], d[0], d[1])),
+    "exp": Function(1, np.exp, "exponential({})", "Exp", lambda y, x, d: d[0] * y),
+    "log": Function(1, np.log, "log({})", "Log", lambda y, x, d: d[0] / x[0]),
+    "sqrt": Function(1, np.sqrt, "square_root({})", "Sqrt", lambda y, x, d: 0.5 * d[0] / y),
+    "tanh": Function(1, np.tanh, "hyperbolic_tangent({})", "Tanh", lambda y, x, d: d[0] * (1 - y * y)),
+    "greater": Function(2, _as_numbers(np.greater), "{} > {} ? (vec)1 : (vec)0", "Greater", lambda y, x, d: lift(0)),
+    "at_least": Function(
+        2, _as_numbers(np.greater_equal), "{} >= {} ? (vec)1 : (vec)0", "GreaterOrEqual", lambda y, x, d: lift(0)
+    ),
+    "where": Function(3, _where, "{} != (vec)0 ? {} : {}", "Where", lambda y, x, d: where(x[0], d[1], d[2])),
+}
+"""A row here gives a function to every device, to both modes of autodiff, to model files and to ONNX."""

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from dfa.errors import DfaError
-from dfa.formulas.activations import ACTIVATIONS, BUILT_IN, STRICTLY_RISING
+from dfa.formulas.activations import BUILT_IN, STRICTLY_RISING
 from dfa.formulas.expr import Expr, derivative, evaluate, lift, ordered, variable
 from dfa.formulas.losses import LOGISTIC, LOSSES, link_of
 from dfa.formulas.optimizers import OPTIMIZERS, Optimizer
-from dfa.formulas.rules import RULES
+from dfa.formulas.stored import Formula, restore
 
 
 @dataclass(frozen=True)
-class Function:
+class Traced:
     inputs: Sequence[Expr]
     outputs: Sequence[Expr]
 
@@ -28,46 +29,50 @@ class Formulas:
         self,
         loss: str = "cross-entropy",
         optimizer: str = "adam",
-        rule: str = "dfa",
-        own_activations: Mapping[str, Callable[[Expr], Expr]] | None = None,
+        signal: Callable[[Expr, Expr], Expr] | None = None,
+        own_activations: Mapping[str, Formula] | None = None,
         output_activation: str = "identity",
         smoothing: tuple[float, int] = (0.0, 1),
         decays: bool = False,
         dense_targets: bool = False,
         for_tensors: bool = False,
     ) -> None:
-        """`smoothing` is the part of each label to spread, and over how many classes."""
-        a, z, y, e = map(variable, "azye")
-        # The first activation has the fastest epilogue, so a user's own goes there.
-        known = {**(own_activations or {}), **{name: ACTIVATIONS[name] for name in BUILT_IN}}
-        self.activations = {name: _with_slope(f(a), a) for name, f in known.items()}
-        """a -> (f(a), f'(a))"""
+        """`signal` is the rule's. `smoothing` is the part of each label to spread, and over how many classes."""
+        z, y, e = map(variable, "zye")
+        known = {**(own_activations or {}), **BUILT_IN}
+        self.activations = list(dict.fromkeys(known.values()))
         target = y * (1 - smoothing[0]) + smoothing[0] / smoothing[1]
         self.softmax = LOSSES[loss].softmax
-        output = z if link_of(loss, output_activation) == LOGISTIC else known[output_activation](z)
+        output = z if link_of(loss, output_activation) == LOGISTIC else restore(known[output_activation])(z)
         self.logit = _with_slope(output if self.softmax else z, z)
         """z -> (what the softmax takes, its slope). With no softmax, the activation is a part of `loss`."""
         self.loss = _with_slope(LOSSES[loss].term(z if self.softmax else output, target), z, y)
         """(z, y) -> (term, d term / d z), where z is the output's sum, or else its log-softmax"""
-        self.merit = Function([z], [z if output_activation in STRICTLY_RISING else lift(output)])
+        self.merit = Traced([z], [z if output_activation in STRICTLY_RISING else lift(output)])
         """z -> what the best output has most of"""
         self.ranks_by_sums = output_activation in STRICTLY_RISING
         self.dense_targets = dense_targets
         """Whether a sample's target is a row of numbers, rather than the number of its class."""
         self.for_tensors = for_tensors
-        """Whether the device is to run the operations of `dfa.tensor` too."""
-        signal = RULES[rule].signal
-        self.signal = Function([e, y], [lift(signal(e, y)) if signal else e])
+        """Whether to compile all tensor operations at once. Otherwise that waits until a program has one."""
+        self.signal = Traced([e, y], [lift(signal(e, y)) if signal else e])
         self.states = OPTIMIZERS[optimizer].states
         self.factors, self.optimize = _trace_optimizer(OPTIMIZERS[optimizer], decays)
         """(rate, decay, step number) -> factors, and (gradient, weight, *state, *factors) -> (weight, *state)"""
 
 
-def _with_slope(value: Expr, *inputs: Expr) -> Function:
-    return Function(inputs, [lift(value), derivative(lift(value), inputs[0])])
+@lru_cache(64)
+def activation_with_slope(formula: Formula) -> Traced:
+    """a -> (f(a), f'(a))"""
+    a = variable("a")
+    return _with_slope(restore(formula)(a), a)
 
 
-def _trace_optimizer(optimizer: Optimizer, decays: bool) -> tuple[Function, Function]:
+def _with_slope(value: Expr, *inputs: Expr) -> Traced:
+    return Traced(inputs, [lift(value), derivative(lift(value), inputs[0])])
+
+
+def _trace_optimizer(optimizer: Optimizer, decays: bool) -> tuple[Traced, Traced]:
     """Splits a step in two. What all weights share is worked out once a step, on the host and in float64."""
     lr, decay, t, w, g = map(variable, ["lr", "decay", "t", "w", "g"])
     state = [variable(f"state{i}") for i in range(optimizer.states)]
@@ -82,4 +87,4 @@ def _trace_optimizer(optimizer: Optimizer, decays: bool) -> tuple[Function, Func
             per_weight.add(node)
     used = [arg for node in ordered(outputs) if node in per_weight for arg in node.args] + outputs
     factors = list(dict.fromkeys(node for node in used if node not in per_weight and node.op != "constant"))
-    return Function([lr, decay, t], factors), Function([g, w, *state, *factors], outputs)
+    return Traced([lr, decay, t], factors), Traced([g, w, *state, *factors], outputs)

@@ -1,4 +1,4 @@
-"""The shape of a network, and the slices that ranks own."""
+"""A network is a chain of blocks, and ranks own slices of them."""
 
 from __future__ import annotations
 
@@ -8,84 +8,30 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-Pair = tuple[int, int]
-"""Down, then across."""
+from dfa.graph import Shape
+from dfa.graph.images import Window
+from dfa.network.block import Block, weights_in
+from dfa.network.dense import Dense
 
-
-@dataclass(frozen=True)
-class Window:
-    """How a convolution slides over its input, and the max pooling that follows it."""
-
-    image: Pair
-    kernel: Pair
-    stride: Pair = (1, 1)
-    padding: Pair = (0, 0)
-    pool: Pair = (1, 1)
-
-    @property
-    def padded(self) -> Pair:
-        return self.image[0] + 2 * self.padding[0], self.image[1] + 2 * self.padding[1]
-
-    @property
-    def grid(self) -> Pair:
-        """The output's size before pooling."""
-        down, across = (
-            (size - k) // step + 1 for size, k, step in zip(self.padded, self.kernel, self.stride, strict=True)
-        )
-        return down, across
-
-    @property
-    def pooled(self) -> Pair:
-        return self.grid[0] // self.pool[0], self.grid[1] // self.pool[1]
-
-
-@dataclass(frozen=True)
-class Layer:
-    inputs: int
-    """How many each neuron has. For a convolution, in the order channel, down, across."""
-    width: int
-    """Neurons, or channels."""
-    activation: str | None
-    """None for the output layer."""
-    window: Window | None = None
-
-    @property
-    def positions(self) -> int:
-        """Where the weights are applied, in one sample."""
-        return math.prod(self.window.grid) if self.window else 1
-
-    @property
-    def kept(self) -> int:
-        """Positions left after pooling."""
-        return math.prod(self.window.pooled) if self.window else 1
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """Of one sample's output, channels last."""
-        return (*self.window.pooled, self.width) if self.window else (self.width,)
-
-    def __str__(self) -> str:
-        if not self.window:
-            return str(self.width)
-        pool = f"-pool{self.window.pool[1]}" if self.kept < self.positions else ""
-        return f"conv{self.width}x{self.window.kernel[1]}{pool}"
+__all__ = ["Layer", "Network", "Slice", "Window", "mirror_name"]
+Layer = Dense
+"""Its name in `dfa.extend`. Pickled models look for it here, and for `Window`."""
 
 
 @dataclass(frozen=True)
 class Network:
-    layers: tuple[Layer, ...]
+    layers: tuple[Block, ...]
 
     @staticmethod
     def dense(inputs: int, hidden: Sequence[int], outputs: int, activations: Sequence[str]) -> Network:
         """`activations` has one name for all hidden layers, or one for each."""
         sizes = [inputs, *hidden, outputs]
         names = [*activations] * len(hidden) if len(activations) == 1 else activations
-        return Network(tuple(map(Layer, sizes, sizes[1:], [*names, None])))
+        return Network(tuple(map(Dense, sizes, sizes[1:], [*names, None])))
 
     @property
     def inputs(self) -> int:
-        window, fan_in = self.layers[0].window, self.layers[0].inputs
-        return fan_in // math.prod(window.kernel) * math.prod(window.image) if window else fan_in
+        return math.prod(self.input_shape(0))
 
     @property
     def outputs(self) -> int:
@@ -97,45 +43,80 @@ class Network:
 
     @property
     def parameters(self) -> int:
-        return sum((layer.inputs + 1) * layer.width for layer in self.layers)
+        return sum(layer.parameter_count for layer in self.layers)
 
-    def reading(self, index: int) -> Window | None:
-        """How a layer reads its input, if that is an image. A dense layer's one window covers all of it."""
-        below = self.layers[index - 1].window if index else None
-        return self.layers[index].window or (below and Window(below.pooled, below.pooled))
+    @property
+    def is_dense(self) -> bool:
+        return all(isinstance(layer, Dense) for layer in self.layers)
 
-    def pixels(self, index: int) -> int:
-        """Rows that a sample takes in a layer's stored input, with the border that padding adds."""
-        window = self.reading(index) if index <= self.last else None
-        return math.prod(window.padded) if window else 1
+    def input_shape(self, index: int) -> Shape:
+        return self.layers[index - 1].shape if index else self.layers[0].input_shape
+
+    def reads(self, shape: Shape, index: int = 0) -> bool:
+        """Whether a layer takes inputs of this shape. An image with no channel axis has one channel."""
+        layer = self.layers[index]
+        if isinstance(layer, Dense):
+            return layer.inputs == math.prod(shape)
+        return layer.input_shape in ([shape, (*shape, 1)] if layer.input_frame and index == 0 else [shape])
+
+    def stored_rows(self, index: int) -> int:
+        """That a sample takes in a layer's stored input, with its frame. One past the last layer is the output."""
+        frame = self.layers[index].input_frame if index <= self.last else None
+        if frame:
+            return math.prod(frame.size)
+        return self.layers[index - 1].pixels if index else 1
 
     @property
     def sample_work(self) -> int:
         """Multiply-adds in one sample's forward pass."""
-        return sum(layer.inputs * layer.width * layer.positions for layer in self.layers)
+        return sum(layer.work for layer in self.layers)
 
     def step_work(self, batch: int, trains: bool) -> float:
         """Multiply-adds in an average stage of a step, with moving a weight counted as four."""
-        work = batch * self.sample_work + 4 * sum(layer.inputs * layer.width for layer in self.layers)
+        work = batch * self.sample_work + 4 * self.parameters
         return work * (2 if trains else 1) / (len(self.layers) + 2)
 
-    def tensor_shape(self, name: str, index: int) -> tuple[int, ...] | None:
+    def parameter_names(self) -> list[str]:
+        """Those that any layer has."""
+        return list(dict.fromkeys(name for layer in self.layers for name in layer.parameters(layer.width)))
+
+    def mirror_names(self) -> list[str]:
+        """Of the matrices that stand in for the weights in feedback alignment."""
+        weights = (name for layer in self.layers for name in weights_in(layer, layer.width))
+        return list(dict.fromkeys(map(mirror_name, weights)))
+
+    def tensor_shape(self, name: str, index: int) -> Shape | None:
         """As a file has it, or None if the layer has no such tensor. An optimizer's state is named like `weight.0`."""
         layer, kind = self.layers[index], name.partition(".")[0]
-        if kind == "bias":
-            return (layer.width,)
+        shapes = layer.parameters(layer.width)
+        if kind in shapes:
+            return shapes[kind]
         if kind == "feedback":
             return (layer.width, *layer.shape[:-1], self.outputs) if index < self.last else None
-        if kind == "backward" and not index:
+        mirrored = self.mirrored(kind, index)
+        return shapes[mirrored] if mirrored else None
+
+    def mirrored(self, name: str, index: int) -> str | None:
+        """The weights that this tensor stands in for, if any. Nothing goes back through the first layer."""
+        layer = self.layers[index]
+        return next((each for each in weights_in(layer, layer.width) if index and mirror_name(each) == name), None)
+
+    def share(self, name: str, piece: Slice) -> Slice | None:
+        """The slice's rows of a tensor, as a file has it."""
+        shape = self.tensor_shape(name, piece.layer)
+        if shape is None:
             return None
-        kernel = layer.window.kernel if layer.window else ()
-        return layer.width, layer.inputs // math.prod(kernel), *kernel
+        return piece if self.layers[piece.layer].sliceable else Slice(piece.layer, 0, shape[0])
 
     def __str__(self) -> str:
         """Such as 784-7×240-10."""
         runs = [(name, len(list(same))) for name, same in groupby(map(str, self.layers[:-1]))]
         hidden = [f"{count}×{name}" if count > 3 else "-".join([name] * count) for name, count in runs]
         return "-".join([str(self.inputs), *hidden, str(self.outputs)])
+
+
+def mirror_name(weights: str) -> str:
+    return "backward" if weights == "weight" else f"{weights}_backward"
 
 
 class Slice(NamedTuple):

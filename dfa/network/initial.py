@@ -1,17 +1,20 @@
 """Initial weights and feedback matrices. A draw depends on (seed, layer, neuron), never on the rank."""
 
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from zlib import crc32
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from dfa.basics.arrays import Array
-from dfa.basics.parts import ceil_div, even_parts
+from dfa.basics.parts import ceil_div
 from dfa.basics.seeds import FEEDBACK, WEIGHTS, generator
-from dfa.network import Network, Slice, Window
+from dfa.network import Network, Slice
+from dfa.network.block import weights_in
+from dfa.network.dense import Dense
+from dfa.network.own_block import OwnBlock
 
 INITIALISERS = ("lecun", "he", "glorot", "orthogonal", "identity")
 FEW_OUTPUTS = 10
@@ -30,17 +33,37 @@ class Draws:
     """Where the outputs are to start, if their activation is flat below 0, as ReLU is, so that they could die."""
 
     def __call__(self, name: str, piece: Slice) -> Array:
+        """Some rows of a tensor, as a file has it."""
         layer, shape = self.network.layers[piece.layer], self.network.tensor_shape(name, piece.layer)
         assert shape
-        if name == "bias":
+        if name not in layer.parameters(layer.width):
+            rows = self._feedback(name, piece, math.prod(shape[1:]))
+        elif isinstance(layer, OwnBlock):
+            rows = self._own_parameter(layer, name, piece)
+        elif name == "bias":
             start = self.first_output if piece.layer == self.network.last else None
-            return np.full(piece.width, start or 0, np.float32)
-        if name == "weight":
+            rows = np.full(piece.width, start or 0, np.float32)
+        else:
             rows = self._weights(piece) * np.float32(self.weight_scale * self._quietening(piece.layer))
-        else:  # B, or the fixed matrix of feedback alignment
-            count = layer.width * layer.kept if name == "feedback" else layer.inputs
-            rows = _normal(FEEDBACK, self.feedback_seed, piece, math.prod(shape[1:]), self.feedback_scale / count**0.5)
         return rows.reshape(piece.width, *shape[1:])
+
+    def _feedback(self, name: str, piece: Slice, columns: int) -> Array:
+        """B, or a fixed matrix of feedback alignment."""
+        layer, mirrored = self.network.layers[piece.layer], self.network.mirrored(name, piece.layer)
+        count = weights_in(layer, layer.width)[mirrored].terms if mirrored else layer.width * layer.pixels
+        keys = [crc32(name.encode())] if mirrored and not layer.sliceable else []
+        return _normal(FEEDBACK, self.feedback_seed, piece, columns, self.feedback_scale / count**0.5, *keys)
+
+    def _own_parameter(self, layer: OwnBlock, name: str, piece: Slice) -> Array:
+        _, shape, mean, deviation = next(each for each in layer.declared if each.name == name)
+        if deviation is None:
+            weights = weights_in(layer, layer.width).get(name)
+            inputs = weights.terms if weights else shape[0]
+            deviation = self.weight_scale * self._variance(inputs, math.prod(shape) // inputs) ** 0.5
+        return mean + _normal(WEIGHTS, self.seed, piece, math.prod(shape[1:]), deviation, crc32(name.encode()))
+
+    def _variance(self, inputs: int, outputs: int) -> float:
+        return {"he": 2 / inputs, "glorot": 2 / (inputs + outputs)}.get(self.initialiser, 1 / inputs)
 
     def _quietening(self, index: int) -> float:
         """Many outputs start close to zero.
@@ -57,16 +80,12 @@ class Draws:
         layer = self.network.layers[piece.layer]
         if self.initialiser == "orthogonal":
             return _orthogonal(self.seed, piece.layer, layer.width, layer.inputs)[piece.start : piece.stop]
-        variance = {"he": 2 / layer.inputs, "glorot": 2 / (layer.inputs + layer.width)}.get(
-            self.initialiser, 1 / layer.inputs
-        )
-        if (
-            self.initialiser == "identity"
-            and 0 < piece.layer < self.network.last
-            and not self.network.reading(piece.layer)
-        ):
+        if self.initialiser == "identity" and piece.layer < self.network.last and self._can_pass_on(piece.layer):
             return self._passing_on(piece)
-        return _normal(WEIGHTS, self.seed, piece, layer.inputs, variance**0.5)
+        return _normal(WEIGHTS, self.seed, piece, layer.inputs, self._variance(layer.inputs, layer.width) ** 0.5)
+
+    def _can_pass_on(self, index: int) -> bool:
+        return index > 0 and isinstance(self.network.layers[index], Dense) and len(self.network.input_shape(index)) == 1
 
     def _passing_on(self, piece: Slice) -> Array:
         """Weights that hand the layer below on unchanged, so that a deep network starts out as a shallow one.
@@ -75,7 +94,7 @@ class Draws:
         A wider one makes copies, which a little noise tells apart and the next layer averages.
         """
         layers = self.network.layers[: piece.layer + 1]
-        first = max(index for index in range(piece.layer) if index == 0 or self.network.reading(index))
+        first = max(index for index in range(piece.layer) if not self._can_pass_on(index))
         coming, going = (min(layer.width for layer in layers[first:end]) for end in (-1, None))
         signals = np.arange(layers[-1].inputs) % coming
         shares = 1 / np.bincount(signals)[signals] / np.sqrt(np.bincount(np.arange(coming) % going)[signals % going])
@@ -84,11 +103,11 @@ class Draws:
         return np.asarray(copies + noise, np.float32)
 
 
-def _normal(purpose: int, seed: int, piece: Slice, columns: int, deviation: float) -> Array:
+def _normal(purpose: int, seed: int, piece: Slice, columns: int, deviation: float, *keys: int) -> Array:
     streams = range(piece.start // _NEURONS_A_STREAM, ceil_div(piece.stop, _NEURONS_A_STREAM))
     rows = np.empty((len(streams), _NEURONS_A_STREAM, columns), np.float32)
     for block, stream in zip(rows, streams, strict=True):
-        generator(purpose, seed, piece.layer, stream).standard_normal(dtype=np.float32, out=block)
+        generator(purpose, seed, piece.layer, stream, *keys).standard_normal(dtype=np.float32, out=block)
     rows *= deviation
     return rows.reshape(-1, columns)[piece.start % _NEURONS_A_STREAM :][: piece.width]
 
@@ -96,45 +115,13 @@ def _normal(purpose: int, seed: int, piece: Slice, columns: int, deviation: floa
 @lru_cache(1)
 def _orthogonal(seed: int, index: int, width: int, inputs: int) -> Array:
     with threadpool_limits(1, "blas"):
-        return _orthonormal(_normal(WEIGHTS, seed, Slice(index, 0, width), inputs, 1).astype(float)).astype(np.float32)
+        return orthonormal(_normal(WEIGHTS, seed, Slice(index, 0, width), inputs, 1).astype(float)).astype(np.float32)
 
 
-def aligned_feedback(network: Network, weights: Callable[[str, Slice], Array], scale: float) -> Iterator[Array]:
-    """Each hidden layer's B, from the top down: the product of the initial weights above it, kept orthonormal."""
-    product = None  # [outputs, the features of a layer's output, channel first]
-    for index in range(network.last, 0, -1):
-        layer = network.layers[index]
-        with threadpool_limits(1, "blas"):  # the last bits must not depend on the thread count
-            if layer.window and product is not None:
-                total = _through_convolution(product, weights("weight", Slice(index, 0, layer.width)), layer.window)
-            else:
-                total = np.zeros((network.outputs, layer.inputs))
-                for part in even_parts(range(layer.width), ceil_div(layer.width * layer.inputs, 1 << 22)):
-                    rows = weights("weight", Slice(index, part.start, part.stop))
-                    if product is None:
-                        total[part.start : part.stop] = rows
-                    else:
-                        total += product[:, part.start : part.stop] @ rows
-            product = _orthonormal(total)
-        yield scale * product.T.reshape(network.tensor_shape("feedback", index - 1) or ())
-
-
-def _through_convolution(product: Array, weight: Array, window: Window) -> Array:
-    """The transposed linear map, with average pooling standing in for the maximum."""
-    cells = product.reshape(len(product), len(weight), *window.pooled)
-    spread = cells.repeat(window.pool[0], axis=2).repeat(window.pool[1], axis=3)
-    total = np.zeros((len(product), weight.shape[1], *window.padded))
-    for y, x in np.ndindex(window.kernel):
-        reached = total[:, :, y :: window.stride[0], x :: window.stride[1]][:, :, : spread.shape[2], : spread.shape[3]]
-        reached += np.einsum("ocyx,ci->oiyx", spread, weight[:, :, y, x])
-    (top, left), (height, width) = window.padding, window.image
-    return total[:, :, top : top + height, left : left + width].reshape(len(product), -1)
-
-
-def _orthonormal(matrix: Array) -> Array:
+def orthonormal(matrix: Array) -> Array:
     """U Vᵀ of the SVD, without the directions that a narrow layer has lost. The small Gram matrix gives it fastest."""
     if matrix.shape[0] > matrix.shape[1]:
-        return _orthonormal(matrix.T).T
+        return orthonormal(matrix.T).T
     squares, u = np.linalg.eigh(matrix @ matrix.T)
     kept = squares > 1e-10 * squares[-1]
     result: Array = (u[:, kept] / np.sqrt(squares[kept])) @ u[:, kept].T @ matrix

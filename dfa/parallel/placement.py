@@ -10,6 +10,7 @@ from itertools import accumulate
 
 from dfa.basics.parts import LINE, ceil_div, even_parts, round_up
 from dfa.network import Network, Slice
+from dfa.network.block import Block
 
 SNAP = 0.02
 """A cut this close to a layer's edge, as a part of a rank's share, moves to the edge and saves a message."""
@@ -55,11 +56,11 @@ class Placement:
 
 def estimated_costs(network: Network) -> list[float]:
     """Each layer's multiply-adds for one sample: forward, feedback and gradient, in whole vectors."""
-    return [
-        round_up(layer.width, LINE)
-        * ((2 * layer.inputs + LINE) * layer.positions + (layer.kept * network.outputs if layer.activation else 0))
-        for layer in network.layers
-    ]
+    costs = []
+    for layer in network.layers:
+        feedback = layer.pixels * network.outputs if layer.activation else 0
+        costs.append(round_up(layer.width, LINE) * (2 * layer.work / layer.width + LINE * layer.positions + feedback))
+    return costs
 
 
 def place(network: Network, ranks: int, costs: Sequence[float] | None = None, balanced: bool = False) -> Placement:
@@ -72,7 +73,7 @@ def place(network: Network, ranks: int, costs: Sequence[float] | None = None, ba
 
 def _rank_a_slice(network: Network, ranks: int, costs: Sequence[float]) -> Placement:
     """Each spare rank goes to the layer whose slices cost most. Ranks beyond one a neuron stay idle."""
-    widths = [layer.width for layer in network.layers]
+    widths = [layer.width if layer.sliceable else 1 for layer in network.layers]
     counts = [1] * len(widths)
 
     def urgency(layer: int) -> tuple[bool, float, int]:
@@ -87,8 +88,8 @@ def _rank_a_slice(network: Network, ranks: int, costs: Sequence[float]) -> Place
             heapq.heappush(queue, urgency(layer))
     owned = [
         (Slice(layer, part.start, part.stop),)
-        for layer, (width, count) in enumerate(zip(widths, counts, strict=True))
-        for part in even_parts(range(width), count, LINE if count <= ceil_div(width, LINE) else 1)
+        for layer, (block, count) in enumerate(zip(network.layers, counts, strict=True))
+        for part in even_parts(range(block.width), count, LINE if count <= ceil_div(block.width, LINE) else 1)
     ]
     return Placement((*owned, *[()] * (ranks - len(owned))), helper=len(owned))
 
@@ -99,18 +100,18 @@ def _equal_shares(network: Network, ranks: int, costs: Sequence[float]) -> Place
     share = edges[-1] / ranks
     owned: list[list[Slice]] = [[] for _ in range(ranks)]
     for index, layer in enumerate(network.layers):
-
-        def cut(rank: int, low: float = edges[index], high: float = edges[index + 1], width: int = layer.width) -> int:
-            """The first of this layer's neurons that goes to `rank` or later."""
-            position = rank * share
-            if min(position - low, high - position) < SNAP * share:
-                return 0 if position - low < high - position else width
-            return min(width, LINE * round((position - low) / (high - low) * ceil_div(width, LINE)))
-
-        cuts = [0, *map(cut, range(1, ranks)), layer.width]
+        low, high = edges[index : index + 2]
+        cuts = [0, *(_cut(layer, low, high, rank * share, SNAP * share) for rank in range(1, ranks)), layer.width]
         for rank, (start, stop) in enumerate(zip(cuts, cuts[1:], strict=False)):
             if start < stop:
                 owned[rank].append(Slice(index, start, stop))
     busy = [tuple(pieces) for pieces in owned if pieces]
     # A network too small to fill the ranks leaves one free to be the helper.
     return Placement((*busy, *[()] * (ranks - len(busy))), helper=min(len(busy), ranks - 1))
+
+
+def _cut(layer: Block, low: float, high: float, position: float, snap: float) -> int:
+    """The layer's first neuron that lies past a position on the line, where the layer reaches from `low` to `high`."""
+    if min(position - low, high - position) < snap or not layer.sliceable:
+        return 0 if position - low < high - position else layer.width
+    return min(layer.width, LINE * round((position - low) / (high - low) * ceil_div(layer.width, LINE)))

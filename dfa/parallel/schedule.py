@@ -11,9 +11,9 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from dfa.basics.parts import LINE, ceil_div, even_parts, round_up, row_stride
-from dfa.formulas.rules import RULES
 from dfa.network import Network, Slice
 from dfa.parallel.placement import Placement
+from dfa.rules import RULES
 
 
 class Task(NamedTuple):
@@ -94,10 +94,10 @@ class Schedule:
         """A value's rows for each sample, its columns, and its row stride. Every rank lays it out alike."""
         if value.target:
             layer, width = self.network.layers[value.target.layer], value.target.width
-            return layer.kept, width, round_up(width, LINE) if layer.window else row_stride(width)
+            return layer.pixels, width, round_up(width, LINE) if layer.pixels > 1 else row_stride(width)
         if value.source:
             widest = max(piece.width for piece in self.placement.layers[value.source.layer])
-            return self.network.pixels(value.source.layer + 1), value.source.width, row_stride(widest)
+            return self.network.stored_rows(value.source.layer + 1), value.source.width, row_stride(widest)
         width = self.network.outputs * (2 if self.rule and RULES[self.rule].signal else 1)
         return 1, width, row_stride(width)
 

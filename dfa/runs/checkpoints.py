@@ -8,6 +8,7 @@ import re
 import shutil
 from dataclasses import asdict, dataclass, field
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -17,14 +18,14 @@ from dfa.basics.files import read_json, write_text
 from dfa.engine.worker import Worker
 from dfa.errors import DfaError, explain
 from dfa.network import Network, Slice
-from dfa.runs.description import FORMAT_VERSION
 from dfa.runs.folder import BEST, Row, RunFolder
 from dfa.runs.model_file import stream_to_file
 from dfa.runs.tensor_file import TensorFile
 
+FORMAT_VERSION = 1
 KEPT = 2
 _STATE = "state.json"
-_KEY = re.compile(r"layers\.(\d+)\.([a-z]+(?:\.\d+)?)\[(\d+):(\d+)\]")
+_KEY = re.compile(r"layers\.(\d+)\.([a-z][a-z0-9_]*(?:\.\d+)?)\[(\d+):(\d+)\]")
 
 
 @dataclass
@@ -60,11 +61,12 @@ def save_checkpoint(worker: Worker, names: list[str], folder: RunFolder, progres
         return token
 
     def write(rank: int, writer: int) -> None:
-        tensors = [(name, piece) for piece in worker.placement.owned[rank] for name in names]
-        found = {key: shape for key in tensors if (shape := worker.network.tensor_shape(key[0], key[1].layer))}
-        shapes = {
-            f"layers.{p.layer}.{name}[{p.start}:{p.stop}]": (p.width, *shape[1:]) for (name, p), shape in found.items()
-        }
+        network, shapes, found = worker.network, {}, []
+        for piece, name in product(worker.placement.owned[rank], names):
+            shape, rows = network.tensor_shape(name, piece.layer), network.share(name, piece)
+            if shape and rows:
+                shapes[f"layers.{piece.layer}.{name}[{rows.start}:{rows.stop}]"] = (rows.width, *shape[1:])
+                found.append((name, piece))
         parts = (part for name, piece in found for part in worker.collect(name, [piece], writer))
         if shapes and world.rank in (rank, writer):
             stream_to_file(worker, writer, staging / f"shard-{rank}.safetensors", shapes, parts, {}, durable=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -13,15 +13,17 @@ import numpy as np
 from dfa.basics.arrays import Array
 from dfa.data.encoding import Encoding
 from dfa.errors import DfaError
-from dfa.formulas.activations import ACTIVATIONS, BUILT_IN, STRICTLY_RISING
+from dfa.formulas.activations import BUILT_IN, STRICTLY_RISING
 from dfa.formulas.expr import evaluate, variable
 from dfa.formulas.losses import LOGISTIC
-from dfa.formulas.stored import Stored, restore
+from dfa.formulas.stored import Formula, checked, restore
 from dfa.formulas.traced import Formulas
-from dfa.network import Layer, Network, Window
-from dfa.network.layers import check_window
+from dfa.network import Network
+from dfa.network.own_block import OwnBlock
+from dfa.network.stored import restore_network
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 adds users' blocks. A model with none is written as version 1, which earlier releases open too."""
 LINKS = ("softmax", "sigmoid", LOGISTIC, "linear")
 
 
@@ -33,16 +35,27 @@ class Description:
     link: str
     """How class scores become probabilities."""
     precision: str
-    own_activations: dict[str, Stored]
+    own_activations: dict[str, Formula]
 
     @cached_property
     def metadata(self) -> dict[str, str]:
         architecture = {
-            "layers": [asdict(layer) for layer in self.network.layers],
+            "layers": [layer.as_json() for layer in self.network.layers],
             **{name: getattr(self, name) for name in ("output_activation", "link", "precision", "own_activations")},
         }
         texts = {"architecture": json.dumps(architecture), "encoding": json.dumps(self.encoding.as_json())}
-        return {"format": "dfa", "format_version": str(FORMAT_VERSION), **texts}
+        has_graphs = any(isinstance(layer, OwnBlock) for layer in self.network.layers)
+        return {"format": "dfa", "format_version": str(FORMAT_VERSION if has_graphs else 1), **texts}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from before 0.6 has the fields of format 1 as its layers' attributes."""
+        if "window" in vars(state["network"].layers[-1]):
+            layers = [
+                vars(layer) | {"window": layer.window and vars(layer.window)} for layer in state["network"].layers
+            ]
+            state["own_activations"] = {name: checked(rows) for name, rows in state["own_activations"].items()}
+            state["network"] = restore_network(layers, state["own_activations"])
+        vars(self).update(state)
 
     @staticmethod
     def parse(metadata: Mapping[str, str], origin: object) -> Description:
@@ -52,7 +65,8 @@ class Description:
             if (version := int(metadata["format_version"])) > FORMAT_VERSION:
                 raise DfaError(f"{origin} has format version {version}: open it with a newer dfa")
             fields = json.loads(metadata["architecture"])
-            network = Network(tuple(map(_layer, fields.pop("layers"))))
+            fields["own_activations"] = {name: checked(rows) for name, rows in fields["own_activations"].items()}
+            network = restore_network(fields.pop("layers"), fields["own_activations"])
             description = Description(network, Encoding.from_json(json.loads(metadata["encoding"])), **fields)
             description._check()
         except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
@@ -60,19 +74,18 @@ class Description:
         return description
 
     def formulas(self, **training: Any) -> Formulas:
-        return Formulas(
-            own_activations={name: restore(stored) for name, stored in self.own_activations.items()}, **training
-        )
+        return Formulas(own_activations=self.own_activations, **training)
 
-    def activation(self, name: str) -> Any:
-        return restore(self.own_activations[name]) if name in self.own_activations else ACTIVATIONS[name]
+    @property
+    def output_formula(self) -> Formula:
+        return {**self.own_activations, **BUILT_IN}[self.output_activation]
 
     def activated(self, sums: Array) -> Array:
         """The outputs, from the last layer's sums."""
         if self.output_activation == "identity":
             return sums
         a = variable("a")
-        return np.asarray(evaluate([self.activation(self.output_activation)(a)], {a: sums})[0])
+        return np.asarray(evaluate([restore(self.output_formula)(a)], {a: sums})[0])
 
     def answers(self, sums: Array) -> Array:
         """The number of each sample's class, or in regression its outputs."""
@@ -99,38 +112,18 @@ class Description:
 
     def _check(self) -> None:
         network, encoding = self.network, self.encoding
-        shape = tuple(encoding.shape)
-        for layer in network.layers:
-            check_window(layer)
-            window = layer.window
-            expected = np.prod([*shape[2:], *window.kernel] if window else shape, dtype=int)
-            if (
-                layer.inputs != expected
-                or type(layer.width) is not int
-                or layer.width < 1
-                or (window and window.image != shape[:2])
-            ):
-                raise ValueError("the layers do not fit each other")
-            shape = layer.shape
         if (
-            shape != (encoding.targets.outputs,)
+            network.outputs != encoding.targets.outputs
+            or not network.reads(tuple(encoding.shape))
             or encoding.scaling.shape != (2, network.inputs)
             or not np.isfinite(encoding.scaling).all()
             or (encoding.device_bounds is not None and encoding.device_bounds.shape != (2, network.inputs))
         ):
             raise ValueError("the encoding does not fit the layers")
-        used = {layer.activation for layer in network.layers[:-1]} | {self.output_activation}
         if (
-            not used <= {*BUILT_IN, *self.own_activations}
+            self.output_activation not in {*BUILT_IN, *self.own_activations}
             or self.link not in LINKS
             or self.precision not in ("float32", "float64")
         ):
             raise ValueError("an unknown activation, link or precision")
         self.formulas()
-
-
-def _layer(fields: dict[str, Any]) -> Layer:
-    window = fields["window"] and Window(
-        **{name: (int(down), int(across)) for name, (down, across) in fields["window"].items()}
-    )
-    return Layer(fields["inputs"], fields["width"], fields["activation"], window)

@@ -58,5 +58,5 @@ class ModelFile(TensorFile):
 
     def description(self) -> Description:
         description = Description.parse(self.metadata, self.path)
-        self.require(tensor_shapes(description.network, ["weight", "bias"]))
+        self.require(tensor_shapes(description.network, description.network.parameter_names()))
         return description

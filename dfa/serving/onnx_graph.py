@@ -1,65 +1,30 @@
 """A model as an ONNX graph, in float32 but for raw inputs and quantities that would lose their detail."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 from dfa.basics.arrays import Array
 from dfa.data.encoding import Encoding, needs_double
 from dfa.errors import DfaError
-from dfa.formulas.expr import lift, ordered, variable
 from dfa.formulas.losses import LOGISTIC
 from dfa.runs.description import Description
+from dfa.serving.onnx_blocks import chain
+from dfa.serving.onnx_nodes import Graph
 
 OPSET, IR_VERSION = 13, 7
 """Old enough for runtimes from 2021 on."""
-_NAMED = {"relu": "Relu", "tanh": "Tanh", "sigmoid": "Sigmoid", "identity": "Identity"}
-_OPS = {"add": "Add", "multiply": "Mul", "negative": "Neg", "divide": "Div", "power": "Pow", "maximum": "Max"}
-_OPS |= {"exp": "Exp", "log": "Log", "sqrt": "Sqrt", "tanh": "Tanh"}
-_COMPARISONS = {"greater": "Greater", "at_least": "GreaterOrEqual"}
-
-
-class _Graph:
-    def __init__(self) -> None:
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[onnx.TensorProto] = []
-
-    def add(self, op: str, *inputs: Any, name: str | None = None, **attributes: Any) -> str:
-        """Inputs that are not names become constants."""
-        name = name or f"{op.lower()}{len(self.nodes)}"
-        self.nodes.append(
-            helper.make_node(op, [x if isinstance(x, str) else self.constant(x) for x in inputs], [name], **attributes)
-        )
-        return name
-
-    def constant(self, values: Any, real: type = np.float32) -> str:
-        array = np.asarray(values)
-        array = array.astype({"f": real, "U": object, "b": np.bool}.get(array.dtype.kind, np.int64))
-        self.constants.append(numpy_helper.from_array(array, f"constant{len(self.constants)}"))
-        return self.constants[-1].name
 
 
 def as_onnx(description: Description, tensors: Mapping[str, Array]) -> onnx.ModelProto:
-    graph = _Graph()
+    graph = Graph()
     encoding, network = description.encoding, description.network
     if network.parameters * 4 > 2e9:
         raise DfaError("an ONNX file holds at most 2 GB of weights")
     x = _scaled(graph, encoding)
-    if network.layers[0].window:
-        x = graph.add("Transpose", graph.add("Reshape", x, [-1, *(encoding.image_shape or ())]), perm=[0, 3, 1, 2])
-    for index, layer in enumerate(network.layers):
-        weight, bias = (tensors[f"layers.{index}.{name}"] for name in ("weight", "bias"))
-        if window := layer.window:
-            x = graph.add("Conv", x, weight, bias, strides=window.stride, pads=window.padding * 2)
-        else:
-            x = graph.add("Gemm", graph.add("Flatten", x), weight, bias, transB=1)
-        if layer.activation:
-            x = _activate(graph, description, layer.activation, x)
-        if window and window.pool != (1, 1):
-            x = graph.add("MaxPool", x, kernel_shape=window.pool, strides=window.pool)
+    x = chain(graph, network, tensors, x)
     outputs, declare = _decode(graph, description, x), helper.make_tensor_value_info
     whole = helper.make_graph(
         graph.nodes,
@@ -75,7 +40,7 @@ def as_onnx(description: Description, tensors: Mapping[str, Array]) -> onnx.Mode
     return result
 
 
-def _scaled(graph: _Graph, encoding: Encoding) -> str:
+def _scaled(graph: Graph, encoding: Encoding) -> str:
     x, real = graph.add("Reshape", "input", [-1, encoding.features]), encoding.raw_type
     if encoding.shift is not None:
         x = graph.add("Sub", x, graph.constant(encoding.shift, real))
@@ -88,28 +53,10 @@ def _scaled(graph: _Graph, encoding: Encoding) -> str:
     return graph.add("Min", graph.add("Max", x, encoding.bounds[0]), encoding.bounds[1]) if encoding.bounds else x
 
 
-def _activate(graph: _Graph, description: Description, name: str, x: str) -> str:
-    if name in _NAMED:
-        return graph.add(_NAMED[name], x)
-    a = variable("a")
-    result, names = lift(description.activation(name)(a)), {a: x}
-    for node in ordered([result], [a]):
-        inputs = [names[arg] for arg in node.args]
-        if node.op == "constant":
-            names[node] = graph.constant(node.value)
-        elif node.op in _COMPARISONS:
-            names[node] = graph.add("Cast", graph.add(_COMPARISONS[node.op], *inputs), to=TensorProto.FLOAT)
-        elif node.op == "where":
-            names[node] = graph.add("Where", graph.add("Cast", inputs[0], to=TensorProto.BOOL), *inputs[1:])
-        else:
-            names[node] = graph.add(_OPS[node.op], *inputs)
-    return names[result]
-
-
-def _decode(graph: _Graph, description: Description, sums: str) -> list[onnx.ValueInfoProto]:
+def _decode(graph: Graph, description: Description, sums: str) -> list[onnx.ValueInfoProto]:
     declare = helper.make_tensor_value_info
     targets, link = description.encoding.targets, description.link
-    x = sums if link == LOGISTIC else _activate(graph, description, description.output_activation, sums)
+    x = sums if link == LOGISTIC else graph.activation(description.output_formula, sums)
     if targets.labels is None:
         real: type = np.float32
         kind: int = TensorProto.FLOAT

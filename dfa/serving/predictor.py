@@ -14,9 +14,16 @@ from dfa.data.dataset import Arrays
 from dfa.devices.choose import Demand, open_device
 from dfa.engine.sweep import Job
 from dfa.engine.worker import Source, Worker
+from dfa.graph import Node
+from dfa.graph.rewriting import Readers, beneath
+from dfa.graph.strides import viewed
 from dfa.network import Slice
+from dfa.network.block import Block, traced, weights_in
 from dfa.parallel.placement import place
 from dfa.parallel.world import World
+from dfa.passes.fuse_bias import fuse_bias
+from dfa.passes.keep_zeros import input_matmuls
+from dfa.passes.options import Options
 from dfa.runs.description import Description
 
 _NUMBERS_A_PASS = 1 << 22
@@ -99,16 +106,37 @@ class Predictor:
 def _keeping_zeros(description: Description, model: Source | None) -> tuple[Array, Source | None]:
     """Moves the inputs' offsets into the first bias. A zero then stays a zero, and a device can skip its weights."""
     scale, offset = scaling = description.encoding.device_scaling
-    if description.network.layers[0].window:  # its padding takes no offset
+    first = description.network.layers[0]
+    if not (names := _input_layer(first)):
         return scaling, model
-    moved = np.where(np.abs(offset) <= _MOVABLE_OFFSET, offset, 0)
+    (weight, bias), moved = names, np.where(np.abs(offset) <= _MOVABLE_OFFSET, offset, 0)
+
+    def shifts(piece: Slice) -> Array:
+        assert model
+        if first.sliceable:
+            parts = even_parts(piece.neurons, ceil_div(piece.width * len(moved), _NUMBERS_A_PASS))
+            return np.concatenate([(model(weight, Slice(0, p.start, p.stop)) * moved).sum(axis=1) for p in parts])
+        whole = model(weight, Slice(0, 0, first.parameters(first.width)[weight][0]))
+        is_transposed = weights_in(first, first.width)[weight].transposed
+        rows = whole.reshape(-1, len(moved)) if is_transposed else whole.reshape(len(moved), -1).T
+        return np.asarray((rows * moved).sum(axis=1))
 
     def source(name: str, piece: Slice) -> Array:
         assert model
-        if (name, piece.layer) != ("bias", 0):
+        if (name, piece.layer) != (bias, 0):
             return model(name, piece)
-        parts = even_parts(piece.neurons, ceil_div(piece.width * len(moved), _NUMBERS_A_PASS))
-        shifts = [(model("weight", Slice(0, part.start, part.stop)) * moved).sum(axis=1) for part in parts]
-        return np.asarray(model(name, piece) + np.concatenate(shifts), description.precision)
+        return np.asarray(model(name, piece) + shifts(piece), description.precision)
 
     return np.array([scale, offset - moved]), source if model else None
+
+
+def _input_layer(block: Block) -> tuple[str, str] | None:
+    """The names of W and b, if the block uses its input only in W x + b, and b nowhere else."""
+    readers = Readers(fuse_bias([traced(block)], Options()))
+    match input_matmuls(readers):
+        case [Node(inputs=(_, right, start))]:
+            weight, bias = viewed(right)[0], beneath(start)
+            if weight.primitive == bias.primitive == "argument" and len(bias.shape) == 1 and readers.sole(bias):
+                is_plain = weight.detail.which in weights_in(block, block.width) and readers.sole(weight)
+                return (weight.detail.which, bias.detail.which) if is_plain else None
+    return None

@@ -1,35 +1,38 @@
 """Tensor expressions that are differentiated and compiled: `jit`, `grad` and `jvp`. See docs/tensor.md."""
 
-from dfa.tensor.networks import conv2d, dropout, log_softmax, max_pool, mean_squared_error, relu, sigmoid, softmax
-from dfa.tensor.operations import (
-    argmax,
-    concatenate,
-    dot,
-    exp,
-    log,
-    matmul,
-    max,
-    maximum,
-    mean,
-    min,
-    minimum,
-    reciprocal,
-    reshape,
-    sqrt,
-    stack,
-    stop_gradient,
-    sum,
-    take,
-    tanh,
-    transpose,
-    where,
-)
-from dfa.tensor.tracing import ShapeError, Tensor
-from dfa.tensor.transforms import grad, jit, jvp, value_and_grad
+from dfa.tensor.transforms import grad, jit, jvp, public, value_and_grad
+from dfa.tracing import ShapeError, Tensor, networks, operations
 
-__all__ = [
-    "ShapeError", "Tensor", "argmax", "concatenate", "conv2d", "dot", "dropout", "exp", "grad", "jit", "jvp", "log",
-    "log_softmax", "matmul", "max", "max_pool", "maximum", "mean", "mean_squared_error", "min", "minimum",
-    "reciprocal", "relu", "reshape", "sigmoid", "softmax", "sqrt", "stack", "stop_gradient", "sum", "take", "tanh",
-    "transpose", "value_and_grad", "where",
-]  # fmt: skip
+exp = public(operations.exp)
+log = public(operations.log)
+sqrt = public(operations.sqrt)
+tanh = public(operations.tanh)
+reciprocal = public(operations.reciprocal)
+maximum = public(operations.maximum, tensors=2)
+minimum = public(operations.minimum, tensors=2)
+where = public(operations.where, tensors=3)
+sum = public(operations.sum)
+mean = public(operations.mean)
+max = public(operations.max)
+min = public(operations.min)
+argmax = public(operations.argmax)
+stop_gradient = public(operations.stop_gradient)
+reshape = public(operations.reshape)
+transpose = public(operations.transpose)
+concatenate = public(operations.concatenate, lists=True)
+stack = public(operations.stack, lists=True)
+take = public(operations.take)
+matmul = public(operations.matmul, tensors=2)
+dot = public(operations.dot, tensors=2)
+
+relu = public(networks.relu)
+sigmoid = public(networks.sigmoid)
+softmax = public(networks.softmax)
+log_softmax = public(networks.log_softmax)
+mean_squared_error = public(networks.mean_squared_error, tensors=2)
+dropout = public(networks.dropout)
+conv2d = public(networks.conv2d, tensors=2)
+max_pool = public(networks.max_pool)
+
+__all__ = ["ShapeError", "Tensor", "grad", "jit", "jvp", "value_and_grad"]
+__all__ += [name for name, value in list(globals().items()) if hasattr(value, "__wrapped__")]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Hashable, Sequence
-from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial, update_wrapper, wraps
 from operator import attrgetter
@@ -12,21 +11,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dfa import graph, passes
 from dfa.basics import machine
 from dfa.basics.arrays import EXACT_IN_FLOAT32, Array
 from dfa.config.sources import resolve
 from dfa.errors import DfaError
-from dfa.tensor import graph, passes
-from dfa.tensor.autodiff import pull_back, push_forward
+from dfa.graph import Name, Node
+from dfa.graph.autodiff import pull_back, push_forward
+from dfa.passes.options import Options
 from dfa.tensor.compiled import Compiled
-from dfa.tensor.graph import Node
-from dfa.tensor.tracing import Kind, ShapeError, Tensor, as_tensor, kind_of
 from dfa.tensor.trees import Structure, flatten, unflatten
+from dfa.tracing import Kind, ShapeError, Tensor, as_tensor, is_tracing, kind_of, tracing
 
 Function = Callable[..., Any]
 _RESULT_TYPES: dict[str, type] = {"b": np.bool, "i": np.int64}
 _SIGNATURE = attrgetter("shape", "dtype")
-_tracing: ContextVar[bool] = ContextVar("tracing", default=False)
 
 
 class Trace(NamedTuple):
@@ -57,7 +56,7 @@ class Jitted:
         update_wrapper(self, function, updated=())
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
-        if _tracing.get():
+        if is_tracing():
             return self._function(*arguments, **named)
         leaves: list[Any] = []
         structure = flatten((arguments, named or None), leaves)
@@ -74,10 +73,7 @@ class Jitted:
 
     def _compile(self, structure: Structure, arrays: Sequence[Array], precision: str) -> Version:
         trace = self._trace(structure, arrays)
-        outputs = trace.outputs
-        for rewrite in passes.PASSES:
-            outputs = rewrite(outputs)
-        compiled = Compiled(trace.arguments, outputs, replace(self._settings, precision=precision))
+        compiled = Compiled(trace.arguments, trace.outputs, replace(self._settings, precision=precision))
         checked = [place for place, array in enumerate(arrays) if array.dtype.kind in "iu" and precision == "float32"]
         casts = [(place, _RESULT_TYPES[kind]) for place, kind in enumerate(trace.kinds) if kind != "f"]
         return Version(compiled, trace.structure, checked, casts)
@@ -87,20 +83,14 @@ class Jitted:
         leaves: list[Any] = []
         structure = flatten((arguments, named), leaves)
         outputs = self._trace(structure, list(map(np.asarray, leaves))).outputs
-        texts = {"traced": graph.as_text(outputs)}
-        for rewrite in passes.PASSES:
-            outputs = rewrite(outputs)
-            texts[rewrite.__name__] = graph.as_text(outputs)
-        return texts
+        return {name: graph.as_text(nodes) for name, nodes in passes.stages(outputs, Options())}
 
     def _trace(self, structure: Structure, arrays: Sequence[Array]) -> Trace:
-        tensors = [Tensor(graph.argument(array.shape), kind_of(array.dtype)) for array in arrays]
+        names = (Name("number", place) for place in range(len(arrays)))
+        tensors = [Tensor(graph.argument(array.shape, next(names)), kind_of(array.dtype)) for array in arrays]
         arguments, named = unflatten(structure, iter(tensors))
-        token = _tracing.set(True)
-        try:
+        with tracing():
             result_structure, results = _tensors_of(self._function(*arguments, **named or {}))
-        finally:
-            _tracing.reset(token)
         nodes, outputs = [tensor.node for tensor in tensors], [result.node for result in results]
         if any(node.primitive == "argument" and node not in nodes for node in graph.ordered(outputs)):
             raise DfaError("the function uses a tensor that was kept from an earlier trace. Pass it as an argument")
@@ -127,7 +117,7 @@ def value_and_grad(function: Function, argnums: int | Sequence[int] = 0, has_aux
             raise DfaError(f"argnums is {argnums}, and the function was given {len(arguments)} arguments")
         if len({place % len(arguments) for place in places}) < len(places):
             raise DfaError(f"argnums is {argnums}, which names an argument twice")
-        if not _tracing.get():
+        if not is_tracing():
             return _at_once(
                 partial(_with_some, both, arguments, named, places), *(arguments[place] for place in places)
             )
@@ -160,7 +150,7 @@ def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> 
     """The function's results at `primals`, and their derivatives in the direction of `tangents`."""
     if not isinstance(primals, list | tuple) or not isinstance(tangents, list | tuple):
         raise DfaError("jvp takes its primals and tangents as tuples, with an entry for each argument")
-    if not _tracing.get():
+    if not is_tracing():
         return _at_once(partial(jvp, function), primals, tangents)
     (structure, inputs), (other, changes) = _marked(tuple(primals)), _tensors_of(tuple(tangents))
     if structure != other or [each.shape for each in inputs] != [each.shape for each in changes]:
@@ -171,20 +161,17 @@ def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> 
     return unflatten(structure, iter(results)), unflatten(structure, map(Tensor, derivatives))
 
 
-def traced_or_at_once(operands: int, lists: bool = False) -> Callable[[Function], Function]:
-    """Lets an operation take arrays outside a trace too. Its first `operands` arguments are tensors, or `lists`."""
+def public(operation: Function, tensors: int = 1, lists: bool = False) -> Function:
+    """Lets an operation take arrays outside a trace too. Its first arguments are `tensors`, or `lists` of them."""
 
-    def decorate(operation: Function) -> Function:
-        @wraps(operation)
-        def either(*arguments: Any, **named: Any) -> Any:
-            if _tracing.get():
-                return operation(*arguments, **named)
-            arrays = [list(map(np.asarray, each)) if lists else _as_leaf(each) for each in arguments[:operands]]
-            return _at_once(lambda *some: operation(*some, *arguments[operands:], **named), *arrays)
+    @wraps(operation)
+    def either(*arguments: Any, **named: Any) -> Any:
+        if is_tracing():
+            return operation(*arguments, **named)
+        arrays = [list(map(np.asarray, each)) if lists else _as_leaf(each) for each in arguments[:tensors]]
+        return _at_once(lambda *some: operation(*some, *arguments[tensors:], **named), *arrays)
 
-        return either
-
-    return decorate
+    return either
 
 
 def _as_leaf(operand: Any) -> Any:

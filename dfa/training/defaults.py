@@ -9,14 +9,13 @@ from dfa.config.settings import DEFAULT_LAYERS, Settings
 from dfa.data.encoding import Encoding
 from dfa.data.sources import ARRAYS, NAMES
 from dfa.errors import DfaError
-from dfa.formulas.activations import ACTIVATIONS, BUILT_IN
+from dfa.formulas.activations import BUILT_IN, formula_of
 from dfa.formulas.losses import link_of
 from dfa.formulas.optimizers import OPTIMIZERS
-from dfa.formulas.rules import RULES
-from dfa.formulas.stored import store
 from dfa.network import Network
 from dfa.network.layers import build_network
 from dfa.parallel.schedule import lag
+from dfa.rules import RULES
 from dfa.runs.description import Description
 
 LEAST_SAMPLES_SEEN = 64_000
@@ -58,9 +57,7 @@ def completed(settings: Settings, encoding: Encoding, rows: int) -> tuple[Settin
     derived = {name for name, value in vars(full).items() if value is not None and getattr(settings, name) is None}
     full = replace(full, derived=settings.derived | derived)
     own = {
-        name: store(ACTIVATIONS[name])
-        for name in (*settings.activation, settings.output_activation)
-        if name not in BUILT_IN
+        name: formula_of(name) for name in (*settings.activation, settings.output_activation) if name not in BUILT_IN
     }
     link = link_of(loss, settings.output_activation)
     return full, Description(network, encoding, settings.output_activation, link, stored_type(settings.precision), own)

@@ -12,7 +12,7 @@ from dfa.data.sources import is_text_table
 from dfa.errors import DfaError
 from dfa.formulas.activations import reach
 from dfa.formulas.losses import LOGISTIC
-from dfa.formulas.rules import RULES
+from dfa.rules import RULES
 from dfa.runs.description import Description
 
 Idle = tuple[tuple[str, ...], str]
@@ -74,7 +74,7 @@ def _about_data(settings: Settings, encoding: Encoding, inherits: bool) -> Itera
 
 def _about_learning(settings: Settings, description: Description) -> Iterator[Idle]:
     rule, hidden = RULES[settings.rule], description.network.layers[:-1]
-    if all(layer.window for layer in hidden):
+    if all(len(layer.shape) > 1 for layer in hidden):
         yield ("dropout",), "with no dense hidden layer"
     if not rule.has_feedback:
         yield _FEEDBACK, f"with --rule {settings.rule}, which has no feedback matrix"

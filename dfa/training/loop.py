@@ -132,7 +132,7 @@ class Loop:
         sweep.set_rates(
             done, SCHEDULES[str(settings.lr_schedule)](done + np.arange(len(steps)), self.epochs * len(steps))
         )
-        if settings.dropout or settings.flip or settings.crop:
+        if sweep.buffers.has("keys") or settings.flip or settings.crop:
             random, crop = generator(STEP_DRAWS, settings.seed, epoch), settings.crop
             keys = random.integers(0, 1 << 24, len(steps))
             rows = len(steps) * sweep.schedule.batch

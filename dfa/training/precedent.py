@@ -9,11 +9,10 @@ from dfa.config.settings import Settings, flag, parsed
 from dfa.config.sources import chosen, flagged, read_toml
 from dfa.data.encoding import Encoding
 from dfa.data.preparation import Precedent
-from dfa.engine.parameters import tensor_names
 from dfa.errors import DfaError
 from dfa.formulas.losses import loss_with_link
-from dfa.formulas.rules import RULES
 from dfa.network.layers import words_of
+from dfa.rules import RULES
 from dfa.runs.checkpoints import Checkpoint
 from dfa.runs.description import Description
 from dfa.runs.folder import BEST, ENCODING, MODEL
@@ -99,8 +98,8 @@ def _inherited_settings(named: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def supplies_feedback(init: str, rule: str) -> bool:
-    matrices = set(tensor_names(rule)) - {"weight", "bias"}
-    return any(key.rpartition(".")[2] in matrices for key in ModelFile(init).shapes)
+    ending = ".feedback" if RULES[rule].route == "direct" else (".backward", "_backward")
+    return RULES[rule].has_feedback and any(key.endswith(ending) for key in ModelFile(init).shapes)
 
 
 def _fixed_by(description: Description) -> dict[str, object]:

@@ -12,16 +12,16 @@ from dfa.data.preparation import Precedent, load
 from dfa.devices.base import Device
 from dfa.devices.choose import Demand, open_device
 from dfa.engine.costs import measure_costs
-from dfa.engine.lowering import Learning, rounded_layers
+from dfa.engine.learning import Learning, rounded_layers
 from dfa.engine.parameters import state_names
 from dfa.engine.sweep import Job, Sweep
 from dfa.engine.worker import Worker
 from dfa.errors import SharedError
-from dfa.formulas.rules import RULES
 from dfa.parallel.paper_model import Costs
 from dfa.parallel.placement import Placement, place
 from dfa.parallel.schedule import Schedule
 from dfa.parallel.world import World
+from dfa.rules import RULES
 from dfa.runs.checkpoints import Checkpoint
 from dfa.runs.description import Description
 from dfa.training.console import Console
@@ -68,7 +68,7 @@ class Outline(NamedTuple):
         formulas = description.formulas(
             loss=settings.loss,
             optimizer=settings.optimizer,
-            rule=settings.rule,
+            signal=RULES[settings.rule].signal,
             output_activation=settings.output_activation,
             smoothing=(settings.label_smoothing, network.outputs),
             decays=settings.l2 > 0,
@@ -78,7 +78,7 @@ class Outline(NamedTuple):
         device = open_device(
             world, settings, formulas, Demand(network.step_work(batch, trains=True), total), console.say
         )
-        plain = not (settings.flip or settings.crop or network.layers[0].window)
+        plain = not (settings.flip or settings.crop or network.layers[0].input_frame)
         zeros = world.from_root(lambda: data.zeros() if data and plain and batch >= _LATE_OFFSETS_FROM else Zeros())
         costs = world.from_root(lambda: measure_costs(device, network, batch, settings.rule, zeros.filled))
         return Outline(
@@ -164,7 +164,8 @@ class Run:
     @property
     def saved_names(self) -> list[str]:
         """The tensors of a checkpoint."""
-        return self.worker.tensor_names + state_names(self.settings.rule, self.worker.device.formulas.states)
+        worker = self.worker
+        return worker.tensor_names + state_names(worker.network, self.settings.rule, worker.device.formulas.states)
 
 
 def print_plan(world: World, settings: Settings, ranks: int, console: Console) -> None:

@@ -9,10 +9,11 @@ from dfa.data.dataset import Dataset, Fingerprint
 from dfa.engine.worker import Source, Worker
 from dfa.errors import DfaError
 from dfa.formulas.activations import reach
-from dfa.network import Slice
-from dfa.network.initial import Draws, aligned_feedback
+from dfa.network import Network, Slice
+from dfa.network.initial import Draws
 from dfa.runs.checkpoints import Checkpoint
 from dfa.runs.model_file import ModelFile, tensor_shapes
+from dfa.training.aligned import aligned_feedback
 
 
 def initialise(worker: Worker, settings: Settings, data: Dataset) -> None:
@@ -36,12 +37,11 @@ def initialise(worker: Worker, settings: Settings, data: Dataset) -> None:
     for name in worker.tensor_names:
         if name in supplied:
             worker.scatter(name, model)
-        elif name in ("weight", "bias") or settings.feedback == "independent":
+        elif name in network.parameter_names() or settings.feedback == "independent":
             worker.draw(name, draws)
-        elif name == "backward":
-            worker.scatter(
-                name, partial(_mirrored, model or draws, settings.feedback_scale) if world.rank == 0 else None
-            )
+        elif name != "feedback":
+            mirror = partial(_mirrored, network, model or draws, settings.feedback_scale)
+            worker.scatter(name, mirror if world.rank == 0 else None)
         else:
             matrices = aligned_feedback(network, model or draws, settings.feedback_scale)
             for pieces in reversed(worker.placement.layers[:-1]):
@@ -66,9 +66,9 @@ def restore(worker: Worker, names: list[str], checkpoint: Checkpoint | None, fin
         worker.scatter(name, checkpoint)
 
 
-def _mirrored(weights: Source, scale: float, name: str, piece: Slice) -> Array:
+def _mirrored(network: Network, weights: Source, scale: float, name: str, piece: Slice) -> Array:
     """Feedback alignment's aligned matrix is the layer's own initial weights."""
-    return scale * weights("weight", piece)
+    return scale * weights(str(network.mirrored(name, piece.layer)), piece)
 
 
 def _rows_of(matrix: Array, name: str, piece: Slice) -> Array:
@@ -77,10 +77,10 @@ def _rows_of(matrix: Array, name: str, piece: Slice) -> Array:
 
 def _supplied(model: ModelFile | None, worker: Worker, settings: Settings) -> list[str]:
     assert model
-    network, names = worker.network, ["weight", "bias"]
+    network, names = worker.network, worker.network.parameter_names()
     if settings.feedback == "supplied":
         names = worker.tensor_names
     model.require(tensor_shapes(network, names))
-    if f"layers.{len(network.layers)}.weight" in model.shapes:
+    if any(key.startswith(f"layers.{len(network.layers)}.") for key in model.shapes):
         raise DfaError(f"{model.path} has more layers than the network {network}")
     return names

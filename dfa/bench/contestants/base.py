@@ -14,7 +14,8 @@ from dfa.basics.arrays import Array
 from dfa.bench.workloads import Workload
 from dfa.formulas.rates import SCHEDULES
 from dfa.network import Slice
-from dfa.network.initial import Draws, aligned_feedback
+from dfa.network.initial import Draws
+from dfa.training.aligned import aligned_feedback
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Task:
         layers = self.workload.network.layers
         weights = [self.draws("weight", Slice(index, 0, layer.width)) for index, layer in enumerate(layers)]
         for index, (below, layer) in enumerate(pairwise(layers), 1):
-            if below.window and not layer.window:
+            if below.input_frame and not layer.input_frame:
                 weights[index] = (
                     weights[index].reshape(layer.width, below.width, -1).swapaxes(1, 2).reshape(layer.width, -1)
                 )

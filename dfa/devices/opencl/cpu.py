@@ -10,11 +10,12 @@ import numpy as np
 from dfa.basics import machine
 from dfa.basics.arrays import Array
 from dfa.basics.parts import LINE
+from dfa.devices import profile
 from dfa.devices.base import Program, paged_zeros
 from dfa.devices.memory import Arena, Panel
-from dfa.devices.opencl.cpu_plan import LEFT_BLOCK, Planner
+from dfa.devices.opencl.cpu_plan import Planner
+from dfa.devices.opencl.cpu_shares import CpuShape
 from dfa.devices.opencl.cpu_team import Team
-from dfa.devices.opencl.cpu_threads import CpuShape
 from dfa.devices.opencl.device import OpenclDevice, set_launch
 from dfa.devices.opencl.records import pack_launch
 from dfa.devices.opencl.runtime import cl, is_pocl, vector_bytes
@@ -32,20 +33,28 @@ class CpuDevice(OpenclDevice):
         super().__init__(device, formulas, precision)
         self.threads = min(threads, device.max_compute_units)
         self._team = Team(self.threads)
-        self._shape = CpuShape.of(vector_bytes(device), self.dtype.itemsize, self.threads)
+        self._shape = CpuShape.of(vector_bytes(device), self.dtype.itemsize, self.threads, profile.this_machine())
         self._team_lines = paged_zeros((2 + self.threads) * COUNTER_INTS, np.int32)
         self.skips_zeros = self._shape.skips_zeros
         self.has_bf16 = (
             self.rounds and is_pocl(device) and self._shape.width == 16 and machine.has_feature("avx512_bf16")
         )
-        matmuls = ["cpu_bf16.cl", "cpu_matmul.cl"] if self.rounds else ["cpu_matmul.cl"]
-        if self.skips_zeros:
-            matmuls += ["cpu_zeros.cl", "cpu_sparse.cl"]
-        self._records: list[tuple[int, ...]] = []
+        self._lines: list[list[int]] = []
+        self._mail = self._nothing
         self._team_buffer = self._wrap(self._team_lines, cl.mem_flags.READ_WRITE)
         self._clock = np.zeros(3, np.int64)  # ticks in all, copying mail, and waiting for it
         self._clock_buffer = cl.Buffer(self._context, cl.mem_flags.COPY_HOST_PTR, hostbuf=self._clock)
         self.does_mail = is_pocl(device) and sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
+        self._compile()
+
+    def _compile(self) -> None:
+        """One kernel runs all programs. It is compiled again if one of them brings a formula that it lacks."""
+        device, self._compiled = self._device, self._formulas_wanted()
+        matmuls = ["cpu_bf16.cl", "cpu_matmul.cl"] if self.rounds else ["cpu_matmul.cl"]
+        if self.skips_zeros:
+            matmuls += ["cpu_zeros.cl", "cpu_sparse.cl"]
+        self._kernels.clear()
+        self._renew_tables()
         self._build(
             kernel_text(
                 "cpu_vectors.cl", *matmuls, "cpu_pooled.cl", "cpu_rows.cl", "cpu_team.cl", "cpu_mail.cl", "cpu.cl"
@@ -65,9 +74,12 @@ class CpuDevice(OpenclDevice):
             LINE_INTS=COUNTER_INTS,
         )
 
+    def _formulas_wanted(self) -> tuple[int, bool]:
+        return len(self._encoder.activations), self._encoder.tensors
+
     def _first_launch(self, kernel: cl.Kernel) -> None:
         self._kernel = kernel
-        for index, buffer in enumerate([self._team_buffer, self._nothing, self._clock_buffer], 6):
+        for index, buffer in enumerate([self._team_buffer, self._mail, self._clock_buffer], 6):
             kernel.set_arg(index, buffer)
         self._program(range(0), 1, 1)(0, 0, 0, 0)
 
@@ -78,25 +90,25 @@ class CpuDevice(OpenclDevice):
         return self._shape.serving_panels(inputs, width, batch)
 
     def relay_parts(self, network: Network, batch: int, filled: float) -> int:
-        """Each part of the smallest batch that is relayed still fills a vector when it is scored."""
-        return min(4, 32 // self._shape.width) if self._shape.relays(network, batch, filled) else 0
+        shape = self._shape
+        return min(4, shape.profile.relayed_from // shape.width) if shape.relays(network, batch, filled) else 0
 
     def relaying_panels(self, width: int) -> list[Panel]:
         return self._shape.panels_of(1, range(width))
 
     def input_copies(self, inputs: int, panels: Sequence[Panel], batch: int) -> int:
         """A thread gathers samples faster than it could fetch them from another. A large batch goes block by block."""
-        if batch * inputs > 1 << 15:
+        if batch * inputs > self._shape.profile.gathered_whole:
             return 0
         return self.threads if len({panel.thread for panel in panels}) > 1 else 1
 
     def images_at_once(self, numbers: int) -> int:
-        return self.threads * max(1, LEFT_BLOCK // numbers)
+        return self.threads * max(1, self._shape.profile.left_block // numbers)
 
     def allocate(self, arena: Arena) -> None:
         self._planner = Planner(self._shape, self._encoder, arena, self.rounds)
         super().allocate(arena)
-        self._records = []
+        self._lines = []
         self._arena = self._wrap(self.host, cl.mem_flags.READ_WRITE)
 
     def use_mail(self, window: Array) -> None:
@@ -110,25 +122,28 @@ class CpuDevice(OpenclDevice):
         return copying / max(total, 1), waiting / max(total, 1)
 
     def bind(self, todo: Sequence[Op], batch: int) -> Program:
-        records, first = self._planner.plan(todo), len(self._records)
-        self._records += [record.flat() for record in records]
+        lines, first = self._planner.plan(todo), len(self._lines)
+        self._lines += [line.numbers() for line in lines]
         self._renew_tables()
-        threads = 1 + max((record.thread for record in records), default=0)
-        return self._program(range(first, len(self._records)), batch, threads)
+        if self._compiled != self._formulas_wanted():
+            self._compile()
+        threads = 1 + max((line.thread for line in lines), default=0)
+        return self._program(range(first, len(self._lines)), batch, threads)
 
     def _set_arguments(self) -> None:
         if self._tables is None:
-            self._record_buffer = self._copy(np.array(self._records or [(0,)], np.int64))
-            self._kernel.set_arg(9, self._record_buffer)
+            self._line_buffer = self._copy(np.array(self._lines or [[0]], np.int64))
+            self._kernel.set_arg(9, self._line_buffer)
         super()._set_arguments()
 
-    def _program(self, records: range, batch: int, threads: int) -> Program:
-        kernel, queue, launch = self._kernel, self._queue, cl.enqueue_nd_range_kernel
-        first, end = records.start, records.stop
+    def _program(self, lines: range, batch: int, threads: int) -> Program:
+        queue, launch = self._queue, cl.enqueue_nd_range_kernel
+        first, end = lines.start, lines.stop
 
         def program(first_tick: int, end_tick: int, first_step: int, end_step: int) -> None:
             if not self._arguments_set:
                 self._set_arguments()
+            kernel = self._kernel
             set_launch(
                 kernel,
                 pack_launch(first, end, batch, *self._pass, first_tick, end_tick, first_step, end_step, 0),

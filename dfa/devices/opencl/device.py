@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from dfa.basics.arrays import Array
 from dfa.devices.base import Device
 from dfa.devices.memory import Arena
+from dfa.devices.opencl.encoder import Encoder
 from dfa.devices.opencl.kernel_cache import launch_first
 from dfa.devices.opencl.offsets import Tables
-from dfa.devices.opencl.records import Encoder
 from dfa.devices.opencl.runtime import cl, context_of, describe
 from dfa.devices.opencl.source import program_source
 from dfa.errors import DfaError
@@ -33,7 +33,7 @@ class OpenclDevice(Device):
         self._device = device
         self._context = context_of(device)
         self._queue = cl.CommandQueue(self._context)
-        self._encoder = Encoder(list(formulas.activations))
+        self._encoder = Encoder(formulas.activations, formulas.for_tensors)
         self._nothing = self._copy(np.zeros(64, np.int64))
         self._arena = self._inputs = self._targets = self._order = self._nothing
         self._pass = 0, 0, 0, False
@@ -74,7 +74,7 @@ class OpenclDevice(Device):
             self._arguments_set = False
             first_launch(self._kernels[-1])
 
-        source = program_source(text, {**defines, "DOUBLE": self.dtype == np.float64}, self.formulas)
+        source = program_source(text, {**defines, "DOUBLE": self.dtype == np.float64}, self.formulas, self._encoder)
         launch_first(self._context, source, launch)
 
     def _renew_tables(self) -> None:

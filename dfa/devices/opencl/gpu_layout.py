@@ -6,8 +6,10 @@ import math
 from typing import NamedTuple
 
 from dfa.devices.memory import View
+from dfa.devices.opencl import records
+from dfa.devices.opencl.encoder import Encoder
 from dfa.devices.opencl.offsets import offsets
-from dfa.devices.opencl.records import Encoder, Finish, Operand, Record
+from dfa.devices.opencl.records import Finish, Operand
 from dfa.devices.ops import Matmul, Optimize
 
 RUN = 4
@@ -75,7 +77,7 @@ class Product(NamedTuple):
         return 1 + (self.finish == Finish.ACTIVATE_WITH_SLOPE) + self.states
 
 
-def product_of(op: Matmul, record: Record, encoder: Encoder) -> tuple[Product, int]:
+def product_of(op: Matmul, record: records.Matmul, encoder: Encoder) -> tuple[Product, int]:
     """Also gives where `a` begins. The record says that for the other matrices."""
     rows, columns, depth = record.rows, record.columns, record.depth
     a_rows, a_columns, a_offset = _left_axes(op.a, encoder)
@@ -93,15 +95,15 @@ def product_of(op: Matmul, record: Record, encoder: Encoder) -> tuple[Product, i
         depth,
         _addressing(a_rows, a_columns, record.a._replace(offset=a_offset)),
         _plain(record.b, *b_shape, b_taps),
-        _plain(record.out, rows, columns, out_taps),
+        _plain(record.ending.out, rows, columns, out_taps),
         _plain(record.start, rows, columns, out_taps),
-        _plain(record.side, rows, columns),
+        _plain(record.ending.side, rows, columns),
         a_along,
         op.b.transposed,
-        record.finish,
-        record.activation,
+        record.ending.finish,
+        record.ending.activation,
         len(op.finish.state) if isinstance(op.finish, Optimize) else 0,
-        record.state_spacing,
+        record.ending.state_spacing,
         op.rounded,
     )
     return product, a_offset

@@ -11,16 +11,18 @@ import numpy as np
 
 from dfa.basics.parts import ceil_div, round_up
 from dfa.devices import ops
+from dfa.devices.opencl import records
+from dfa.devices.opencl.encoder import Encoder
 from dfa.devices.opencl.gpu_costs import ENTRIES, MEETING, job_time
 from dfa.devices.opencl.gpu_layout import RUN, Addressing, Product, dense_addressing, product_of
 from dfa.devices.opencl.gpu_stages import Chain, Node, stages
 from dfa.devices.opencl.gpu_tiles import WARP, Gpu, Tile, adding_tiles, row_tiles, tiles_for
-from dfa.devices.opencl.records import Encoder, Finish, Kind, Record
+from dfa.devices.opencl.records import EntryRecord, Finish, ImageRecord
 
 GATHERED_AT_ONCE = 8
 """Inputs that a work-item reads before it writes any."""
 _MOST_CHAINED_ROWS = 8
-_PLACED = "out", "a", "b", "start", "side"
+MOST_OPERANDS = 5
 
 
 class MatmulRoutine(NamedTuple):
@@ -31,7 +33,8 @@ class MatmulRoutine(NamedTuple):
 
 
 class RecordRoutine(NamedTuple):
-    record: Record
+    kind: type
+    record: EntryRecord | ImageRecord
     """With no offsets."""
     job_size: int
     """Entries, or samples to score."""
@@ -43,7 +46,7 @@ class Call(NamedTuple):
     routine: MatmulRoutine | RecordRoutine
     node: Node
     offsets: tuple[int, ...]
-    """Where its matrices begin, in the order of `_PLACED`."""
+    """Where its matrices begin, in the order of its record's fields. A matmul has out, a, b, start and side."""
     job_offset: int = 0
     """Tiles are numbered down the rows first, so a chain reaches those to the right by adding multiples of its jobs."""
     waits: bool = False
@@ -88,7 +91,8 @@ class Planner:
 
     def __init__(self, gpu: Gpu, encoder: Encoder) -> None:
         self._gpu, self._encoder = gpu, encoder
-        self._records: dict[ops.Op, Record] = {}
+        self._records: dict[ops.Op, EntryRecord | ImageRecord] = {}
+        self._offsets: dict[ops.Op, tuple[int, ...]] = {}
         self._products: dict[ops.Op, Product] = {}
         self._scratch = 0
 
@@ -115,22 +119,24 @@ class Planner:
             planned.append(sorted(works, key=lambda work: -work.time))
         return Plan(planned, self._scratch)
 
+    def _record_node(self, op: ops.Op) -> Node:
+        record = self._encoder.encode(op)
+        assert isinstance(record, EntryRecord | ImageRecord)
+        offsets = [operand.offset for _, operand in records.operands_of(record)]
+        self._records[op] = records.without_offsets(record)
+        self._offsets[op] = (*offsets, *[0] * (MOST_OPERANDS - len(offsets)))
+        rows = _independent_rows(record)
+        return Node(op, rows if rows and self._rows_a_job(rows) <= _MOST_CHAINED_ROWS else 0)
+
     def _node(self, op: ops.Op) -> Node:
-        record = self._records[op] = self._encoder.encode(op)
-        rows_a_job = self._rows_a_job(record.rows)
-        few_rows = rows_a_job <= _MOST_CHAINED_ROWS
         if not isinstance(op, ops.Matmul):
-            by_rows = record.kind in (
-                Kind.GATHER,
-                Kind.SCORE,
-                Kind.COMBINE,
-                Kind.DROPOUT,
-                Kind.ELEMENTWISE,
-                Kind.REDUCE_ALONG,
-            )
-            return Node(op, record.rows if by_rows and few_rows else 0)
+            return self._record_node(op)
+        record = self._encoder.matmul(op)
+        rows_a_job, ending = self._rows_a_job(record.rows), record.ending
+        few_rows = rows_a_job <= _MOST_CHAINED_ROWS
         product, a_offset = product_of(op, record, self._encoder)
-        self._products[op], self._records[op] = product, record._replace(a=record.a._replace(offset=a_offset))
+        self._products[op] = product
+        self._offsets[op] = ending.out.offset, a_offset, record.b.offset, record.start.offset, ending.side.offset
         whole, split = (_time_alone(product, self._gpu, split) for split in (False, True))
         if few_rows and not op.a.transposed:
             chained = _row_option(product, self._gpu, rows_a_job)
@@ -159,7 +165,7 @@ class Planner:
                 first_item = 0
             routine = MatmulRoutine(product, option.tile, first_item)
             for across in range(option.jobs):
-                calls.append(Call(routine, node, self._offsets(node), across * jobs, waits and across == 0))
+                calls.append(Call(routine, node, self._offsets[node.op], across * jobs, waits and across == 0))
             first_item += round_up(option.tile.items, WARP)
             time += option.jobs * option.time
         return Work(calls, jobs, time)
@@ -167,23 +173,22 @@ class Planner:
     def _record_work(self, node: Node, rows_a_job: int = 0) -> Work:
         """A job is as many rows as given, or a fair share."""
         record, group = self._records[node.op], self._gpu.group
-        record = record._replace(lag=0, **{name: getattr(record, name)._replace(offset=0) for name in _PLACED})
-        if record.kind == Kind.SCORE:
+        kind, offsets = type(record), self._offsets[node.op]
+        if isinstance(record, records.Score):
             lanes = min(1 << (record.columns - 1).bit_length(), group // _MOST_CHAINED_ROWS)
             samples = rows_a_job or min(self._rows_a_job(record.rows), group // lanes)
-            call = Call(RecordRoutine(record, samples, lanes), node, self._offsets(node))
+            call = Call(RecordRoutine(kind, record, samples, lanes), node, offsets)
             return Work([call], ceil_div(record.rows, samples), ENTRIES * (2 + ceil_div(record.columns, lanes) / 4))
-        places = record.picture.cells_down * record.picture.cells_across or 1
-        entries = record.rows * places * (1 if record.kind == Kind.GATHER_IMAGES else record.columns)
-        at_once = group * (GATHERED_AT_ONCE if record.kind == Kind.GATHER else 1)
-        size = rows_a_job * record.columns or round_up(ceil_div(entries, self._gpu.units), at_once)
-        call = Call(RecordRoutine(record, size), node, self._offsets(node))
-        return Work([call], ceil_div(entries, size), ENTRIES * (1 + ceil_div(size, at_once)))
+        rows, columns = _entries(record)
+        at_once = group * (GATHERED_AT_ONCE if kind is records.Gather else 1)
+        size = rows_a_job * columns or round_up(ceil_div(rows * columns, self._gpu.units), at_once)
+        call = Call(RecordRoutine(kind, record, size), node, offsets)
+        return Work([call], ceil_div(rows * columns, size), ENTRIES * (1 + ceil_div(size, at_once)))
 
     def _matmul_works(self, node: Node, option: _Option) -> list[Work]:
         """For this stage, and for the next if the sum is split."""
         product, tile = self._products[node.op], option.tile
-        out, a, b, start, side = self._offsets(node)
+        out, a, b, start, side = self._offsets[node.op]
         if not node.split:
             return [
                 Work([Call(MatmulRoutine(product, tile), node, (out, a, b, start, side))], option.jobs, option.time)
@@ -199,8 +204,20 @@ class Planner:
             Work([second], adder.jobs, adder.time),
         ]
 
-    def _offsets(self, node: Node) -> tuple[int, ...]:
-        return tuple(getattr(self._records[node.op], name).offset for name in _PLACED)
+
+def _entries(record: EntryRecord | ImageRecord) -> tuple[int, int]:
+    """Rows and columns of what one work-item does at a time."""
+    if not isinstance(record, ImageRecord):
+        return record.rows, record.columns
+    cells = record.images * record.picture.cells_down * record.picture.cells_across
+    return cells, 1 if isinstance(record, records.GatherImages) else record.channels
+
+
+def _independent_rows(record: EntryRecord | ImageRecord) -> int:
+    """Its rows, if each reads just the same row of its inputs. Otherwise 0."""
+    if isinstance(record, records.Gather | records.Score | records.Dropout | records.Elementwise):
+        return record.rows
+    return record.rows if isinstance(record, records.Reduce) and record.along_rows else 0
 
 
 def part_size(product: Product) -> int:

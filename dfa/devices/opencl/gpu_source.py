@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dfa.basics.parts import ceil_div
 from dfa.devices.opencl.gpu_plan import GATHERED_AT_ONCE, Call, MatmulRoutine, Plan, RecordRoutine, Work, part_size
 from dfa.devices.opencl.gpu_tiles import WARP, Gpu, Method
+from dfa.devices.opencl.records import c_name, operands_of
 from dfa.devices.opencl.source import kernel_text
 
 Routine = MatmulRoutine | RecordRoutine
@@ -16,6 +17,7 @@ _SUMS = {
     Method.TENSOR: "gpu_sum_staged.cl",
     Method.ADD_PARTS: "gpu_sum_parts.cl",
 }
+_OFFSET_PARAMETERS = "out_at", "a_at", "b_at", "start_at", "side_at"
 _SCORING_ROOM = 6
 """Numbers of local memory for each work-item."""
 
@@ -38,7 +40,7 @@ def plan_source(plan: Plan, gpu: Gpu) -> str:
             own = _matmul_constants(routine, gpu)
             template = kernel_text("gpu_matmul.cl").replace("THE_SUM;", kernel_text(_SUMS[routine.tile.method]))
         else:
-            own = {"RECORD": routine.record.flat(), "JOB_SIZE": routine.job_size, "LANES": routine.lanes}
+            own = _record_constants(routine)
             template = kernel_text("gpu_record.cl")
         own |= {"NAME": name, "LINKAGE": "INLINE" if uses[routine] == 1 else "SHARED"}
         parts += [*_defines(own), template, *(f"#undef {key}" for key in own)]
@@ -63,6 +65,18 @@ def _stage(number: int, works: list[Work], names: Mapping[Routine, str]) -> Iter
 def _call(call: Call, name: str, jobs_before: int) -> str:
     arguments = name, call.node.op.lag, call.node.ahead, f"job - {jobs_before} + {call.job_offset}", *call.offsets
     return f"CALL({', '.join(map(str, arguments))});"
+
+
+def _record_constants(routine: RecordRoutine) -> dict[str, object]:
+    places = zip(operands_of(routine.record), _OFFSET_PARAMETERS, strict=False)
+    return {
+        "KIND": routine.kind.__name__,
+        "FIELDS": routine.record,
+        "PLACE_OPERANDS": ", ".join(f"op.{path}.offset = {parameter}" for (path, _), parameter in places),
+        "DO_JOB": f"{c_name(routine.kind)}_job",
+        "JOB_SIZE": routine.job_size,
+        "LANES": routine.lanes,
+    }
 
 
 def _matmul_constants(routine: MatmulRoutine, gpu: Gpu) -> dict[str, object]:

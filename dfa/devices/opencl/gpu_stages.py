@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from dfa.devices.memory import Matrix, View
+from dfa.devices.hazards import Access, accesses
+from dfa.devices.memory import Matrix
 from dfa.devices.ops import Gather, GatherImages, Matmul, Op, Score
 
 
@@ -38,19 +39,12 @@ Chain = list[Link]
 
 class _Touch(NamedTuple):
     node: Node
-    view: View
-    writes: bool
+    access: Access
     by_rows: bool
     """Whether each of the operation's rows touches only the same row of the view."""
 
-    def clashes(self, other: _Touch) -> bool:
-        """For touches of one matrix."""
-        lags = [touch.node.op.lag - touch.node.ahead for touch in (self, other)]
-        same_slot = (lags[0] - lags[1]) % self.view.matrix.slots == 0
-        return (self.writes or other.writes) and same_slot and self.view.overlaps(other.view)
-
     def chains_to(self, other: _Touch) -> bool:
-        return self.by_rows and other.by_rows and self.view.rows == other.view.rows
+        return self.by_rows and other.by_rows and self.access.view.rows == other.access.view.rows
 
 
 def stages(nodes: Sequence[Node]) -> list[list[Chain]]:
@@ -105,19 +99,15 @@ def _with_clashes(nodes: Sequence[Node]) -> Iterator[tuple[Node, list[tuple[_Tou
     history: dict[Matrix, list[_Touch]] = defaultdict(list)
     for node in nodes:
         touches = _touches(node)
-        yield node, [(old, new) for new in touches for old in history[new.view.matrix] if new.clashes(old)]
+        pairs = ((old, new) for new in touches for old in history[new.access.view.matrix])
+        yield node, [(old, new) for old, new in pairs if new.access.clashes(old.access)]
         for touch in touches:
-            history[touch.view.matrix].append(touch)
+            history[touch.access.view.matrix].append(touch)
 
 
 def _touches(node: Node) -> list[_Touch]:
     op, touches = node.op, []
-    for views, writes in (op.reads(), False), (op.writes(), True):
-        for view in views:
-            if view.matrix.base:  # another shape of some matrix's memory
-                touches.append(_Touch(node, view.matrix.base.whole, writes, by_rows=False))
-            else:
-                read_whole = isinstance(op, Matmul) and view is op.b
-                by_rows = len(view.rows) == node.chained_rows and not read_whole
-                touches.append(_Touch(node, view, writes, by_rows))
+    for view, access in accesses(op, op.lag - node.ahead):
+        read_whole = view.shared or view.matrix.base or (isinstance(op, Matmul) and view is op.b)
+        touches.append(_Touch(node, access, len(view.rows) == node.chained_rows and not read_whole))
     return touches

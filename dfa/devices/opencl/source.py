@@ -4,73 +4,59 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from dfa.devices.opencl.records import FUNCTION_NAMES, declarations
+from dfa.devices.opencl.encoder import BASIC_FUNCTIONS, FUNCTION_NAMES, Encoder
+from dfa.devices.opencl.records import DECLARATIONS
 from dfa.formulas.activations import BUILT_IN
-from dfa.formulas.expr import Expr, ordered
-from dfa.formulas.traced import Formulas, Function
+from dfa.formulas.expr import FUNCTIONS, Expr, ordered
+from dfa.formulas.stored import Formula
+from dfa.formulas.traced import Formulas, Traced, activation_with_slope
 
 _PACKAGE = Path(__file__).parents[2]
 KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
 
-_C = {
-    "add": "{} + {}",
-    "multiply": "{} * {}",
-    "negative": "-{}",
-    "divide": "{} / {}",
-    "power": "pow({}, {})",
-    "maximum": "maximum({}, {})",
-    "exp": "exponential({})",
-    "log": "log({})",
-    "sqrt": "square_root({})",
-    "tanh": "hyperbolic_tangent({})",
-    "greater": "{} > {} ? (vec)1 : (vec)0",
-    "at_least": "{} >= {} ? (vec)1 : (vec)0",
-    "where": "{} != (vec)0 ? {} : {}",
-}
 
-
-def program_source(text: str, defines: Mapping[str, int], formulas: Formulas) -> str:
+def program_source(text: str, defines: Mapping[str, int], formulas: Formulas, encoder: Encoder) -> str:
     """`text` with all that the CPU and GPU kernels share ahead of it."""
+    own = [index for index, formula in enumerate(encoder.activations) if formula not in BUILT_IN.values()]
     defines = {
         **defines,
         "STATES": formulas.states,
         "FACTORS": max(1, len(formulas.factors.outputs)),
-        "FIRST_RISING": max((i + 1 for i, name in enumerate(formulas.activations) if name not in BUILT_IN), default=0),
+        "FASTEST_ACTIVATION": own[0] if own else 0,
         "SOFTMAX": formulas.softmax,
         "RANKS_BY_SUMS": formulas.ranks_by_sums,
         "DENSE_TARGETS": formulas.dense_targets,
-        "TENSORS": formulas.for_tensors,
+        "TENSORS": encoder.tensors,
     }
     parts = [f"#define {name} {value:d}" for name, value in defines.items()]
-    parts += [kernel_text("common.cl"), declarations(), _formulas(formulas, double=bool(defines["DOUBLE"]))]
-    parts.append(kernel_text("elements.cl", "images.cl"))
-    if formulas.for_tensors:
-        parts += [_tensor_functions(), kernel_text("tensors.cl")]
-    return "\n".join([*parts, text])
+    parts += [kernel_text("common.cl"), DECLARATIONS]
+    parts.append(_formulas(formulas, encoder.activations, double=bool(defines["DOUBLE"])))
+    parts.append(_tensor_functions(FUNCTION_NAMES if encoder.tensors else BASIC_FUNCTIONS))
+    return "\n".join([*parts, kernel_text("elements.cl", "images.cl", "tensors.cl"), text])
 
 
 def kernel_text(*names: str) -> str:
     return "\n".join((KERNELS / name).read_text(encoding="utf-8") for name in names)
 
 
-def _tensor_functions() -> str:
+def _tensor_functions(names: Sequence[str]) -> str:
     """The trainer's quick square root and maximum are left out, since they can lose a NaN."""
-    texts = _C | {"copy": "{}", "multiply_add": "multiply_add({}, {}, {})", "sqrt": "sqrt({})"}
+    texts = {name: function.c for name, function in FUNCTIONS.items()}
+    texts |= {"copy": "{}", "multiply_add": "multiply_add({}, {}, {})", "sqrt": "sqrt({})"}
     texts["maximum"] = "{1} != {1} ? {1} : maximum({0}, {1})"
-    names = [f"FUNCTION_{name}" for name in FUNCTION_NAMES]
-    cases = "".join(f"case FUNCTION_{name}: return {texts[name].format(*'abc')};\n" for name in FUNCTION_NAMES)
+    bodies = {FUNCTION_NAMES.index(name): texts[name].format(*"abc") for name in names}
+    cases = "".join(f"case {number}: return {body};\n" for number, body in bodies.items())
     return (
-        f"enum {{ {', '.join(names)} }};\n"
-        f"#define FUNCTIONS(X) {' '.join(f'X({name})' for name in names)}\n"
+        f"#define FUNCTIONS(X) {' '.join(f'X({number})' for number in bodies)}\n"
         "INLINE vec apply_function(int function, vec a, vec b, vec c) {\n"
         f"switch (function) {{\ndefault:\n{cases}}}}}\n"
     )
 
 
-def _formulas(formulas: Formulas, double: bool) -> str:
+def _formulas(formulas: Formulas, activations: Sequence[Formula], double: bool) -> str:
     cases = "".join(
-        f"case {index}: {{\n{_body(function, ['a'], ['*value', '*slope'], double)}break; }}\n"
-        for index, function in enumerate(formulas.activations.values())
+        f"case {index}: {{\n{_body(activation_with_slope(formula), ['a'], ['*value', '*slope'], double)}break; }}\n"
+        for index, formula in enumerate(activations)
     )
     stored = [f"stored[{i}]" for i in range(1 + formulas.states)]
     factors = [f"(vec)factors[{i}]" for i in range(len(formulas.factors.outputs))]
@@ -89,7 +75,7 @@ def _formulas(formulas: Formulas, double: bool) -> str:
     )
 
 
-def _body(function: Function, inputs: Sequence[str], outputs: Sequence[str], double: bool) -> str:
+def _body(function: Traced, inputs: Sequence[str], outputs: Sequence[str], double: bool) -> str:
     """One statement for each node of the formula."""
     names: dict[Expr, str] = {}
     given = dict(zip(function.inputs, inputs, strict=True))
@@ -109,4 +95,4 @@ def _expression(node: Expr, names: Mapping[Expr, str], double: bool) -> str:
         for term, product in (node.args, node.args[::-1]):
             if product.op == "multiply" and all(arg in names for arg in product.args):
                 return "multiply_add({}, {}, {})".format(*(names[arg] for arg in (*product.args, term)))
-    return _C[node.op].format(*(names[arg] for arg in node.args))
+    return FUNCTIONS[node.op].c.format(*(names[arg] for arg in node.args))

@@ -1,0 +1,59 @@
+"""The CPU's tuning constants, in one place. None changes a result.
+
+`python -m dfa.bench profile` halves and doubles each, and times the benchmark's workloads. The table in `results/`
+is the measurement behind each value, unless its note gives another. Sizes count numbers, and work multiply-adds.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+from dfa.basics import machine
+
+_MEASURED_L2_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Profile:
+    depth_block: int = 512
+    """Rows of a weight panel that are stepped, and then used for the next batch, while they are in the L2 cache."""
+    left_block: int = 1 << 16
+    """How much of a matmul's `a` stays in the L2 cache while it meets every panel."""
+    cached_weights: int = 1 << 17
+    """A thread's weights and state that the L2 cache keeps from one step to the next."""
+    batch_block: int = 1024
+    """The most terms of a dense layer's gradient that are added at one go."""
+    pixel_block: int = 256
+    """The same in a convolution."""
+    packed_above: int = 48
+    """The tallest batch whose gradient always reads its inputs in place, without transposing them."""
+    packed_vectors: int = 384
+    """The vectors of δ above which a taller batch repays that."""
+    blocked_above: int = 128
+    """The tallest batch that goes through each panel at one go."""
+    gathered_whole: int = 1 << 15
+    """The largest batch that is gathered before its matmuls. A larger one is gathered block by block."""
+    fewest_sparse_terms: int = 8
+    """That repay looking for zeros."""
+    work_a_thread: int = 110_000
+    """That repays moving a thread's results to another core."""
+    entry_work: int = 12
+    """What an entry of an operation on rows is counted as, when it is shared among threads."""
+    score_work: int = 40
+    """The same for an output that is scored."""
+    finish_work: int = 60
+    """The same for a weight of `FinishWinners`."""
+    weight_work: int = 8
+    """The same for fetching a weight."""
+    served_by_rows: int = 100
+    """The batch from which threads that only predict take rows, and not panels."""
+    relayed_from: int = 32
+    """The smallest batch that two threads relay. Each of its parts still fills a vector when it is scored."""
+    busy_threads: float = 0.8
+    """The share of a matmul's threads that a choice of panels must keep busy. A rule of thumb, not measured."""
+
+
+@cache
+def this_machine() -> Profile:
+    """The three sizes that fill the L2 cache follow it, by up to a factor of two. Only 1 MiB has been measured."""
+    scale = min(2, max(0.5, (machine.cache_bytes(level=2) or _MEASURED_L2_BYTES) / _MEASURED_L2_BYTES))
+    return Profile(*(round(size * scale) for size in (Profile.depth_block, Profile.left_block, Profile.cached_weights)))

@@ -1,0 +1,200 @@
+"""A slice's whole step as one graph: its block, the rule's cotangent, and the gradients that autodiff makes of them.
+
+It is written for one sample. Arguments are found by name, in `slice_memory.py`.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple
+from zlib import crc32
+
+from dfa import graph, passes
+from dfa.errors import DfaError
+from dfa.graph import Name, Node, Shape, images
+from dfa.graph.autodiff import pull_back
+from dfa.graph.images import Frame
+from dfa.graph.rewriting import substituted
+from dfa.graph.samples import summed
+from dfa.lowering import lowerable
+from dfa.network import mirror_name
+from dfa.network.block import Block, weights_in
+from dfa.passes.options import Options
+from dfa.rules.arrivals import Arrivals, Feedback
+from dfa.rules.rule import Rule
+from dfa.tracing import ShapeError, Tensor, tracing
+
+
+class Target(NamedTuple):
+    """A slice of the block below, which backprop passes a cotangent to."""
+
+    neurons: range
+    scaled_here: bool
+    """Whether this slice is to multiply it into that one's slope."""
+
+
+@dataclass(frozen=True)
+class Situation:
+    """All that a slice's graph depends on."""
+
+    block: Block
+    width: int
+    input_shape: Shape
+    output_frame: Frame | None
+    """That the next block wants."""
+    outputs: int
+    """The network's."""
+    rule: Rule | None
+    """None if the slice only runs forward."""
+    options: Options = Options()
+    slices_above: int = 0
+    targets: tuple[Target, ...] = ()
+    steps: bool = False
+    """Whether it is trained, with dropout. Otherwise its gradients are only stored."""
+    dropout: graph.Dropping | None = None
+    """Of its output."""
+    layer: int = 0
+    """It makes the dropout within equal blocks differ. Others leave it 0, and so share their graphs."""
+    is_delayed: bool = False
+
+
+class SliceGraph(NamedTuple):
+    forward: list[Node]
+    """The output, and then anything else that the update needs from this moment."""
+    backward: list[Node]
+    """A cotangent for each target."""
+    update: dict[str, Node]
+    """By the tensor's name: its step, or else its gradient."""
+
+    @property
+    def outputs(self) -> list[Node]:
+        return [*self.forward, *self.backward, *self.update.values()]
+
+    def with_outputs(self, outputs: Sequence[Node]) -> "SliceGraph":
+        nodes = iter(outputs)
+        forward, backward = list(islice(nodes, len(self.forward))), list(islice(nodes, len(self.backward)))
+        return SliceGraph(forward, backward, dict(zip(self.update, nodes, strict=True)))
+
+
+@lru_cache(512)
+def optimised(situation: Situation) -> SliceGraph:
+    first = derived(situation)
+    return first.with_outputs(lowerable(passes.optimised(first.outputs, situation.options)))
+
+
+def derived(situation: Situation) -> SliceGraph:
+    """Before the passes."""
+    x = graph.argument(situation.input_shape, Name("input"), per_sample=True)
+    stored, h = _forward(situation, x)
+    frame = situation.output_frame
+    output = images.framed(graph.reshape(h, (1, *h.shape)), frame) if frame and any(frame.corner) else h
+    rule = situation.rule
+    if rule is None:
+        return SliceGraph([output], [], {})
+
+    given = _arrivals(situation, h)
+    cotangent = _cotangent(rule, given, is_last=not situation.slices_above)
+    *gradients, down = pull_back(h, cotangent, [*stored.values(), x])
+    sums = dict(zip(stored, map(summed, gradients), strict=True))
+    forward = [output]
+    if situation.is_delayed:  # the weights will have been stepped since, so copies are kept from the forward pass
+        copies = {node: graph.elementwise("copy", node) for node in stored.values()}
+        sums = dict(zip(sums, _with_weights(list(sums.values()), h, copies), strict=True))
+        forward += [node for node in graph.ordered(sums.values()) if node in copies.values()]
+    if rule.mirrored and situation.targets:
+        names = weights_in(situation.block, situation.width)
+        mirrors = {stored[name]: _parameter(mirror_name(name), stored[name].shape) for name in names}
+        (down,) = _with_weights([down], h, mirrors)
+    if rule.learns_feedback and situation.slices_above:
+        stored["feedback"], sums["feedback"] = given.feedback.stored, given.feedback.gradient(given.signal.node)
+
+    # The first weights are stepped last, and are then still in the cache for the next forward pass.
+    update = {name: sums[name] for name in reversed(sums)}
+    if situation.steps:
+        update = {name: Node("step", node.shape, (node, stored[name])) for name, node in update.items()}
+    return SliceGraph(
+        forward, [_passed_back(down, each, index) for index, each in enumerate(situation.targets)], update
+    )
+
+
+def _forward(situation: Situation, x: Node) -> tuple[dict[str, Node], Node]:
+    """The parameters as they are stored, and the block's output."""
+    block, stored, parameters = situation.block, {}, {}
+    for name, shape in block.parameters(situation.width).items():
+        weights = weights_in(block, situation.width).get(name)
+        node = stored[name] = _parameter(name, stored_shape(block, situation.width, name))
+        parameters[name] = Tensor(
+            graph.reshape(graph.permute(node, (1, 0)) if weights and weights.transposed else node, shape)
+        )
+    h = block.apply(Tensor(x), parameters).node
+    for rewrite in passes.BEFORE_AUTODIFF:
+        (h,) = rewrite([h], situation.options)
+    return stored, _with_dropout(h, situation)
+
+
+def stored_shape(block: Block, width: int, name: str) -> tuple[int, int]:
+    """Weights are stored as their matmul reads them, with a column for each neuron."""
+    weights = weights_in(block, width).get(name)
+    return (weights.terms, weights.columns) if weights else graph.argument(block.parameters(width)[name]).matrix_shape
+
+
+def _parameter(name: str, shape: Shape) -> Node:
+    return graph.argument(shape, Name("parameter", name))
+
+
+def _with_dropout(h: Node, situation: Situation) -> Node:
+    """A block's own dropout gets each step's key while it trains, and is otherwise left out."""
+    key, replacements = graph.argument((), Name("key"), per_sample=True), {}
+    masks = [node for node in graph.ordered([h]) if node.primitive == "dropout_mask"]
+    for number, mask in enumerate(masks):
+        dropping = mask.detail._replace(first_unit=crc32(f"{situation.layer} {number}".encode()) >> 2)
+        replacements[mask] = (
+            graph.dropout_mask(key, mask.shape, dropping) if situation.steps else graph.filled(1, mask.shape)
+        )
+    (h,) = substituted([h], replacements)
+    if situation.dropout:
+        return graph.elementwise("multiply", h, graph.dropout_mask(key, h.shape, situation.dropout))
+    return h
+
+
+def _arrivals(situation: Situation, h: Node) -> Arrivals:
+    def arriving(shape: Shape, kind: str, which: str | int = "") -> Tensor:
+        return Tensor(graph.argument(shape, Name(kind, which), per_sample=True))
+
+    errors = (situation.outputs if situation.slices_above else situation.width,)
+    from_above = [arriving(h.shape, "from above", index) for index in range(situation.slices_above)]
+    feedback = Feedback(h, situation.outputs)
+    return Arrivals(Tensor(h), arriving(errors, "error"), arriving(errors, "signal"), feedback, from_above)
+
+
+def _cotangent(rule: Rule, given: Arrivals, is_last: bool) -> Node:
+    if is_last:
+        return given.error.node
+    with tracing():
+        cotangent = rule.cotangent_from(given)
+    if not isinstance(cotangent, Tensor) or cotangent.shape != given.output.shape:
+        raise ShapeError(f"a rule's cotangent must have the block's shape, {given.output.shape}, and is {cotangent}")
+    used = {node.detail.kind for node in graph.ordered([cotangent.node]) if node.primitive == "argument"}
+    sent, unsent = {"error", "signal", "feedback"}, {"from above"}
+    if rule.route == "layerwise":
+        sent, unsent = unsent, sent
+    if used & unsent or not used & sent:
+        raise DfaError(f"a rule with route={rule.route!r} must use {' or '.join(sorted(sent))}, and no other route's")
+    return cotangent.node
+
+
+def _with_weights(outputs: Sequence[Node], h: Node, others: Mapping[Node, Node]) -> list[Node]:
+    """The backward pass with other weights. What the forward pass made of each sample stays as it is."""
+    new = {node: node for node in graph.ordered([h]) if node.per_sample} | dict(others)
+    for node in graph.ordered(outputs):
+        if node not in new:
+            new[node] = node.with_inputs(*(new[source] for source in node.inputs))
+    return [new[node] for node in outputs]
+
+
+def _passed_back(cotangent: Node, target: Target, index: int) -> Node:
+    own = graph.columns(cotangent, target.neurons)
+    if not target.scaled_here:
+        return own
+    return Node("scaled", own.shape, (own, graph.argument(own.shape, Name("slope below", index), per_sample=True)))

@@ -1,0 +1,88 @@
+"""Lowers the sums over a batch, and the optimizer's steps. Micro-batches add to a sum, and the last finishes it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from dfa.basics.parts import LINE, ceil_div, round_up
+from dfa.devices import profile
+from dfa.devices.memory import View
+from dfa.devices.ops import RUN_GROUP, AddWinners, FinishWinners, Matmul, Op, Optimize, Role
+from dfa.graph import Node
+from dfa.lowering.builder import Builder
+from dfa.lowering.matmuls import left_matrix, right_matrix
+from dfa.lowering.memory import padded
+
+
+class _Ending(NamedTuple):
+    out: View
+    finish: Optimize | None
+    so_far: Callable[[], View]
+    """Room for the sum of the earlier micro-batches, reserved only if it is asked for."""
+
+
+def total(builder: Builder, node: Node) -> View:
+    out = builder.out(node, panels=builder.context.panels(node.shape[1]))
+    _add_up(builder, node, _Ending(out, None, lambda: out))
+    return out
+
+
+def fused_step(builder: Builder, node: Node) -> View:
+    gradient, parameter = node.inputs
+    values, panels = builder.matrix(parameter), builder.context.panels(gradient.shape[1])
+    so_far = cache(lambda: builder.memory.lasting(len(values.rows), panels))
+    _add_up(builder, gradient, _Ending(values, builder.context.optimizer(parameter), so_far))
+    return values
+
+
+def step(builder: Builder, node: Node) -> View:
+    """Only a matmul has the optimizer as its epilogue. So this is one that adds zeros to the stored gradient."""
+    gradient, parameter = node.inputs
+    values, finish = builder.matrix(parameter), builder.context.optimizer(parameter)
+    a, b = (builder.memory.lasting(1, padded(length)) for length in values.shape)
+    start = right_matrix(builder, gradient)
+    builder.add(Matmul(values, a.T, b, start, finish, role=Role.GRADIENT, weights=values.matrix), per_sample=False)
+    return values
+
+
+def _add_up(builder: Builder, node: Node, ending: _Ending) -> None:
+    if node.primitive == "sum_winners":
+        _add_winners(builder, node, ending)
+        return
+    if node.primitive == "sum_rows":
+        delta = right_matrix(builder, node.inputs[0])
+        whole = Matmul(ending.out, builder.memory.ones(len(delta.rows)), delta)
+    else:
+        left, right, *late = node.inputs
+        (inputs, scaling), delta = left_matrix(builder, left), right_matrix(builder, right)
+        last_term = (builder.matrix(late[0]), builder.matrix(late[1])) if late else None
+        whole = Matmul(ending.out, inputs, delta, scaling=scaling, last_term=last_term, rounded=node.detail.rounded)
+    weights = ending.out.matrix if ending.finish else builder.weights_of.get(delta.matrix)
+
+    def operations(samples: range) -> Iterator[Op]:
+        a, b, finish = builder.of_samples(whole.a, samples).T, builder.of_samples(delta, samples), ending.finish
+        start = ending.so_far() if samples.start else None
+        op = replace(whole, a=a, b=b, start=start, role=Role.GRADIENT, weights=weights)
+        if finish and len(b.rows) > profile.this_machine().batch_block:
+            finish = replace(finish, room=ending.so_far())
+        is_last = samples.stop == builder.batch
+        yield replace(op, finish=finish) if is_last else replace(op, out=ending.so_far(), last_term=None)
+
+    builder.add_all(operations)
+
+
+def _add_winners(builder: Builder, node: Node, ending: _Ending) -> None:
+    patches, (delta, winners) = builder.matrix(node.inputs[0]), map(builder.single, node.inputs[1:])
+    images, window = patches.matrix.base, patches.matrix.window
+    assert images and window
+    runs = window.taps * sum(ceil_div(len(strip.columns), LINE) for strip in images.strips)
+    sums = builder.memory.lasting(node.shape[1], padded(round_up(runs, RUN_GROUP) * LINE))
+
+    def operations(samples: range) -> Iterator[Op]:
+        some, changes, places = (builder.of_samples(view, samples) for view in (patches, delta, winners))
+        yield AddWinners(sums, some, changes, places, node.detail, fresh=samples.start == 0)
+        if samples.stop == builder.batch:
+            yield FinishWinners(ending.out, sums, patches.matrix, ending.finish)
+
+    builder.add_all(operations)

@@ -1,0 +1,52 @@
+"""What a rule may use, for one sample and one slice of a block."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dfa import graph
+from dfa.basics.parts import LINE, round_up
+from dfa.graph import Name, Node
+from dfa.graph.samples import sum_products
+from dfa.tracing import ShapeError, Tensor
+
+
+class Feedback:
+    """The fixed matrix B. `B @ v` takes a number for each of the network's outputs, and has the block's shape."""
+
+    def __init__(self, output: Node, outputs: int) -> None:
+        self._output = output
+        self.stored = graph.argument((outputs, feedback_columns(*output.matrix_shape)), Name("feedback"))
+
+    def __matmul__(self, vector: Tensor) -> Tensor:
+        if vector.shape != self.stored.shape[:1]:
+            raise ShapeError(f"B multiplies shape {self.stored.shape[:1]}, and not {vector.shape}")
+        product = (vector.reshape(1, -1) @ Tensor(self.stored)).node
+        if self._output.matrix_shape[0] > 1:
+            product = Node("folded", self._output.matrix_shape, product.inputs)
+        return Tensor(graph.reshape(product, self._output.shape))
+
+    def gradient(self, signal: Node) -> Node:
+        """That of the output weights, if they read this block."""
+        row = self._output
+        if row.matrix_shape[0] > 1:
+            row = Node("unfolded", self.stored.shape[1:], (row,))
+        return sum_products(signal, row)
+
+
+def feedback_columns(pixels: int, width: int) -> int:
+    """Bᵀ has each pixel's columns in whole cache lines, so that a row of the product is an image as it is stored."""
+    return width if pixels == 1 else pixels * round_up(width, LINE)
+
+
+@dataclass(frozen=True)
+class Arrivals:
+    output: Tensor
+    """The block's own, h."""
+    error: Tensor
+    """Direct rules: e, the gradient of the batch's mean loss by the network's outputs."""
+    signal: Tensor
+    """Direct rules: e, unless the rule has a `signal` formula."""
+    feedback: Feedback
+    """Direct rules: B."""
+    from_above: Sequence[Tensor]
+    """Layerwise rules: each slice of the block above gives a term of the gradient by h."""

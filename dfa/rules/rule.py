@@ -1,0 +1,33 @@
+"""What defines a learning rule."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from dfa.formulas.expr import Expr
+from dfa.rules import cotangents
+from dfa.rules.arrivals import Arrivals
+from dfa.tracing import Tensor
+
+
+@dataclass(frozen=True)
+class Rule:
+    route: Literal["direct", "layerwise", "none"] = "direct"
+    """What a hidden block waits for: the helper's error, the block above, or nothing, since it does not learn."""
+    signal: Callable[[Expr, Expr], Expr] | None = None
+    """Direct rules: what B multiplies, from one sample's error and target at one output. None is the error itself."""
+    learns_feedback: bool = False
+    """Direct rules: B takes the step that the output weights would take if they read this layer."""
+    mirrored: bool = False
+    """Layerwise rules: fixed random matrices stand in for the weights above."""
+    cotangent: Callable[[Arrivals], Tensor] | None = None
+    """δh, in the shape of the block's output. None is the route's own, in cotangents.py."""
+
+    @property
+    def has_feedback(self) -> bool:
+        """Whether errors go back through matrices besides the weights."""
+        return self.route == "direct" or self.mirrored
+
+    def cotangent_from(self, given: Arrivals) -> Tensor:
+        usual = cotangents.direct if self.route == "direct" else cotangents.layerwise
+        return (self.cotangent or usual)(given)
