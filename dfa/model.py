@@ -30,6 +30,7 @@ from dfa.serving.predictor import Predictor
 
 Data = ArrayLike | Path
 """An array with a sample along its first axis, a data frame, or anything that --data takes."""
+_BYTES = np.dtype(np.uint8)
 _OTHER_FORMATS = {".pt", ".pth", ".pkl", ".pickle", ".joblib", ".h5", ".keras", ".npz", ".npy", ".json", ".csv"}
 
 
@@ -107,19 +108,18 @@ class Model:
 
     def _run(self, data: Data, finish: Callable[[Array], Array]) -> Array:
         """What `finish` makes of the output layer's sums."""
-        precision = self.description.precision
         if type(data) is np.ndarray and data.shape in self._single_shapes and data.dtype.kind in "uf":
             return finish(self._predictor.single(self._lone_sample(data)))
         samples = self._samples(data)
-        arrays = Arrays(len(samples), self.description.encoding.inputs(samples, precision))
+        arrays = Arrays(len(samples), self.description.encoding.inputs(samples, self.description.precision))
         return np.asarray(self._predictor.run(arrays, finish))
 
     def _lone_sample(self, data: Array) -> Array:
         """As `Encoding.inputs` would give it, with as little work as possible."""
-        precision, bounds = self.description.precision, self._bounds
-        if data.dtype == np.uint8 and bounds is None:
+        bounds = self._bounds
+        if data.dtype is _BYTES and bounds is None:
             return data
-        sample = _finite(data.astype(precision, copy=False))
+        sample = _finite(data.astype(self.description.precision, copy=False))
         return sample if bounds is None else np.minimum(np.maximum(sample.ravel(), bounds[0]), bounds[1])
 
     @cached_property

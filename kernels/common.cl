@@ -41,6 +41,16 @@ typedef vec __attribute__((aligned(4))) loose_vec;
 #define store(address, value) VECTOR(vstore)(value, 0, address)
 #endif
 
+// Stores just the first `count` lanes.
+INLINE void store_first(global real *address, vec value, int count) {
+#if NATIVE && defined(__AVX512F__) && WIDTH == 16
+  __builtin_ia32_storeups512_mask((float *)(size_t)address, value, (ushort)((1 << count) - 1));
+#else
+  const union { vec all; real lane[WIDTH]; } lanes = {value};
+  SCALAR for (int i = 0; i < count; i++) address[i] = lanes.lane[i];
+#endif
+}
+
 // NATIVE means that the compiler targets the host's processor, so its built-in functions apply.
 #if NATIVE
 // Compile time grows faster than a function's size, and inlined code competes for registers. PoCL needs the `used`.

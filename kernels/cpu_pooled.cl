@@ -28,12 +28,11 @@ INLINE void add_terms(const int runs, int first, global const real *images, glob
   }
 }
 
-// `delta` and `winners` have a row for each cell, and `sums` one for each channel.
+// `delta` and `winners` have one stride and a row for each cell, and `sums` one for each channel.
 static void add_winners(const Memory *memory, RECORD(AddWinners) op, int step) {
   global const real *images = locate(memory, op->images, step);
   global const int *corners = memory->tables + op->corners, *starts = memory->tables + op->starts;
-  const long stride = op->delta.stride, winner_stride = op->winners.stride;
-  const long sum_stride = op->sums.stride, vectors = op->depth / WIDTH;
+  const long stride = op->delta.stride, sum_stride = op->sums.stride, vectors = op->depth / WIDTH;
   const int kept = op->image_cells, pixels = op->image_places;
   if (op->fresh)
     for (int c = 0; c < op->channels; c++)
@@ -54,12 +53,12 @@ static void add_winners(const Memory *memory, RECORD(AddWinners) op, int step) {
       int counts[CHANNELS];
       for (int i = 0; i < cells; i++) {
         prefetch_far(deltas + (CELLS + i) * stride);
-        prefetch_far(winners + (CELLS + i) * winner_stride);
+        prefetch_far(winners + (CELLS + i) * stride);
       }
       for (int c = 0; c < channels; c++) {
         Term *term = terms + c * CELLS;
         _Pragma("nounroll") for (long i = 0, at = c; i < cells; i++, at += stride) {
-          *term = (Term){corners[first_pixel[i] + (int)winners[i * winner_stride + c]], deltas[at]};
+          *term = (Term){corners[first_pixel[i] + (int)winners[at]], deltas[at]};
           term += deltas[at] != 0;
         }
         counts[c] = term - (terms + c * CELLS);

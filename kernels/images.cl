@@ -32,15 +32,17 @@ INLINE void gather_pixel(const Memory *memory, RECORD(GatherImages) op, int step
 INLINE void pool_cell(const Memory *memory, RECORD(Pool) op, int step, long image, int y, int x, int channel) {
   const Picture p = op->picture;
   global const real *sums = row_of(memory, op->sums, step, image * p.height * p.width) + channel;
-  vec best = (vec)-INFINITY, best_slope = (vec)0, slope = (vec)0;
+  vec best = (vec)-INFINITY, best_slope = (vec)0, slope = (vec)0, nans = (vec)-0.0f;  // -0 adds nothing
   vec winner = (vec)(real)(y * p.cell_height * p.width + x * p.cell_width);
   FOR_CELL {
     vec value = load(sums + (py * p.width + px) * op->sums.stride);
     if (!op->rises) activate(op->activation, value, &value, &slope);
     best_slope = value > best ? slope : best_slope;
     winner = value > best ? (vec)(real)(py * p.width + px) : winner;
-    best = value != value ? value : maximum(best, value);  // a NaN survives, wherever it comes
+    best = value > best ? value : best;
+    nans = value != value ? value : nans;
   }
+  best += nans;
   if (op->rises) activate(op->activation, best, &best, &best_slope);
   store(row_of(memory, op->out, step, framed(p, image, y, x)) + channel, best);
   if (op->slopes.slots) store(AT_CELL(op->slopes), best_slope);

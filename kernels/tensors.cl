@@ -56,10 +56,9 @@ INLINE void elementwise_as(const int function, const Memory *memory, RECORD(Elem
   const long stride = op->out.stride, sample_rows = op->sample_rows;
   const long exact_from = op->has_spare_lanes ? part.right : part.right - WIDTH + 1;
   FOR_SAMPLE_ROWS(part) FOR_VECTORS_OF(part) {
-    union { vec all; real lane[WIDTH]; } result = {apply_function(
-        function, entries_at(x, at, c), entries_at(y, at, c), entries_at(z, at, c))};
-    if (c < exact_from) store(out + at.row * stride + c, result.all);
-    else SCALAR for (int i = 0; c + i < part.right; i++) out[at.row * stride + c + i] = result.lane[i];
+    const vec result = apply_function(function, entries_at(x, at, c), entries_at(y, at, c), entries_at(z, at, c));
+    if (c < exact_from) store(out + at.row * stride + c, result);
+    else store_first(out + at.row * stride + c, result, part.right - c);
   }
 }
 

@@ -51,7 +51,7 @@ class Buffers:
                 "input", batch * self._network.stored_rows(0), [Panel(channels, channels)], self._ring
             )
         copies = self.device.input_copies(inputs, readers, batch) if device_chooses else 1
-        thread = min((panel.thread for panel in readers), default=0)
+        thread = min((panel.thread for panel in readers), default=0) if device_chooses else 0
         return self._reserved("input", batch, [Panel(inputs, row_stride(inputs), thread)], self._ring, copies)
 
     def output(self, layer: int) -> View:

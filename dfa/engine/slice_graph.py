@@ -41,6 +41,7 @@ class Situation:
     block: Block
     width: int
     input_shape: Shape
+    """As it is stored. The samples are flat, unless a convolution reads them."""
     output_frame: Frame | None
     """That the next block wants."""
     outputs: int
@@ -127,7 +128,7 @@ def _forward(situation: Situation, x: Node) -> tuple[dict[str, Node], Node]:
         parameters[name] = Tensor(
             graph.reshape(graph.permute(node, (1, 0)) if weights and weights.transposed else node, shape)
         )
-    h = block.apply(Tensor(x), parameters).node
+    h = block.apply(Tensor(graph.reshape(x, block.input_shape) if len(x.shape) == 1 else x), parameters).node
     for rewrite in passes.BEFORE_AUTODIFF:
         (h,) = rewrite([h], situation.options)
     return stored, _with_dropout(h, situation)

@@ -117,13 +117,16 @@ class Sweep:
         program, view = self.runner.program(self.schedule.tasks[0]), self.buffers.predictions()
         outputs, span = device.strip(view, next(view.strips())), view.span()
 
+        flat, is_remote = held[0], not device.shares_memory
+
         def replay(sample: Array) -> Array:
-            held[:] = sample.reshape(1, -1)
-            if device.fed is not held or not device.shares_memory:
+            flat[...] = sample.ravel()
+            if device.fed is not held or is_remote:
                 device.forget_samples()
                 device.feed(held, None, order)
             program(0, 1, 0, 1)
-            device.pull(span)
+            if is_remote:
+                device.pull(span)
             return outputs.copy()
 
         return replay

@@ -71,7 +71,7 @@ class Tasks:
         return Situation(
             block,
             piece.width,
-            network.input_shape(index),
+            network.input_shape(index) if index or block.input_frame else (network.inputs,),
             None if is_last else network.layers[index + 1].input_frame,
             network.outputs,
             RULES[schedule.rule] if schedule.rule and learns else None,

@@ -12,7 +12,7 @@ from dfa.devices.ops import RUN_GROUP, AddWinners, FinishWinners, Matmul, Op, Op
 from dfa.graph import Node
 from dfa.lowering.builder import Builder
 from dfa.lowering.matmuls import left_matrix, right_matrix
-from dfa.lowering.memory import padded
+from dfa.lowering.memory import packed, padded
 
 
 class _Ending(NamedTuple):
@@ -74,6 +74,9 @@ def _add_up(builder: Builder, node: Node, ending: _Ending) -> None:
 
 def _add_winners(builder: Builder, node: Node, ending: _Ending) -> None:
     patches, (delta, winners) = builder.matrix(node.inputs[0]), map(builder.single, node.inputs[1:])
+    if delta.matrix.strips[0].stride != winners.matrix.strips[0].stride:  # the kernel steps through them as one
+        source, delta = delta, builder.memory.lasting(len(delta.rows), packed(node.shape[1]))
+        builder.elementwise(delta, "copy", [source], per_sample=True)
     images, window = patches.matrix.base, patches.matrix.window
     assert images and window
     runs = window.taps * sum(ceil_div(len(strip.columns), LINE) for strip in images.strips)

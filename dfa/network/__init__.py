@@ -47,7 +47,7 @@ class Network:
 
     @property
     def is_dense(self) -> bool:
-        return all(isinstance(layer, Dense) for layer in self.layers)
+        return all(layer.is_dense for layer in self.layers)
 
     def input_shape(self, index: int) -> Shape:
         return self.layers[index - 1].shape if index else self.layers[0].input_shape

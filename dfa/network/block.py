@@ -59,6 +59,12 @@ class Block(ABC):
         return None
 
     @property
+    def is_dense(self) -> bool:
+        """Whether its work is one matmul of a row with its weights."""
+        products = [node for node in graph.ordered([traced(self)]) if node.primitive == "contract"]
+        return len(products) == len(weights_in(self, self.width)) == self.pixels == 1 and not self.input_frame
+
+    @property
     def pixels(self) -> int:
         """Rows of its output."""
         return math.prod(self.shape[:-1])
@@ -83,6 +89,7 @@ class Block(ABC):
         return sum(map(math.prod, self.parameters(self.width).values()))
 
 
+@lru_cache(256)
 def traced(block: Block) -> Node:
     """The output, from arguments named "input" and "parameter"."""
     return _traced(block, block.width)

@@ -1,5 +1,6 @@
 """Runs a saved model forward, on any number of ranks."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,18 +13,17 @@ from dfa.basics.parts import ceil_div, even_parts
 from dfa.config.settings import Settings
 from dfa.data.dataset import Arrays
 from dfa.devices.choose import Demand, open_device
+from dfa.engine import slice_graph
+from dfa.engine.slice_graph import Situation
 from dfa.engine.sweep import Job
 from dfa.engine.worker import Source, Worker
 from dfa.graph import Node
 from dfa.graph.rewriting import Readers, beneath
-from dfa.graph.strides import viewed
 from dfa.network import Slice
-from dfa.network.block import Block, traced, weights_in
+from dfa.network.block import Block, weights_in
 from dfa.parallel.placement import place
 from dfa.parallel.world import World
-from dfa.passes.fuse_bias import fuse_bias
 from dfa.passes.keep_zeros import input_matmuls
-from dfa.passes.options import Options
 from dfa.runs.description import Description
 
 _NUMBERS_A_PASS = 1 << 22
@@ -74,9 +74,9 @@ class Predictor:
     def single(self, sample: Array) -> Array:
         """The sums for one encoded sample in one process, with as little work as possible for each call."""
         with self._turn:
-            if sample.dtype not in self._singles:
-                self._singles[sample.dtype] = self._lone_worker.sweeps[0].replayer(sample)
-            return self._singles[sample.dtype](sample)
+            if not (replay := self._singles.get(sample.dtype)):
+                replay = self._singles[sample.dtype] = self._lone_worker.sweeps[0].replayer(sample)
+            return replay(sample)
 
     def worker(self, rows: int) -> Worker:
         """One for small requests and one for large, since they suit different threads and layouts."""
@@ -132,11 +132,15 @@ def _keeping_zeros(description: Description, model: Source | None) -> tuple[Arra
 
 def _input_layer(block: Block) -> tuple[str, str] | None:
     """The names of W and b, if the block uses its input only in W x + b, and b nowhere else."""
-    readers = Readers(fuse_bias([traced(block)], Options()))
+    if block.input_frame:  # its padding takes no offset
+        return None
+    alone = Situation(block, block.width, (math.prod(block.input_shape),), None, 1, None)
+    readers = Readers(slice_graph.optimised(alone).outputs)
     match input_matmuls(readers):
         case [Node(inputs=(_, right, start))]:
-            weight, bias = viewed(right)[0], beneath(start)
-            if weight.primitive == bias.primitive == "argument" and len(bias.shape) == 1 and readers.sole(bias):
-                is_plain = weight.detail.which in weights_in(block, block.width) and readers.sole(weight)
-                return (weight.detail.which, bias.detail.which) if is_plain else None
+            weight, bias = beneath(right), beneath(start)
+            if weight.primitive == bias.primitive == "argument" and readers.sole(bias):
+                names = weight.detail.which, bias.detail.which
+                is_vector = len(block.parameters(block.width)[names[1]]) == 1
+                return names if is_vector and names[0] in weights_in(block, block.width) else None
     return None

@@ -143,17 +143,19 @@ class CpuDevice(OpenclDevice):
         def program(first_tick: int, end_tick: int, first_step: int, end_step: int) -> None:
             if not self._arguments_set:
                 self._set_arguments()
-            kernel = self._kernel
-            set_launch(
-                kernel,
-                pack_launch(first, end, batch, *self._pass, first_tick, end_tick, first_step, end_step, 0),
-            )
-            size = min(threads, self._team.size)
-            if size > 1:
-                self._team_lines.fill(0)
-            # Short launches and lone ones say nothing about the cores that a team would get.
-            with self._team if threads == self.threads > 1 and end_tick - first_tick > 4 else nullcontext():
-                launch(queue, kernel, (size,), (1,))
+            ticks = pack_launch(first, end, batch, *self._pass, first_tick, end_tick, first_step, end_step, 0)
+            set_launch(self._kernel, ticks)
+            if threads == 1:
+                launch(queue, self._kernel, (1,), (1,))
                 queue.finish()
+            else:
+                self._launch_team(threads, end_tick - first_tick)
 
         return program
+
+    def _launch_team(self, threads: int, ticks: int) -> None:
+        self._team_lines.fill(0)
+        # Short launches say nothing about the cores that a team would get.
+        with self._team if threads == self.threads and ticks > 4 else nullcontext():
+            cl.enqueue_nd_range_kernel(self._queue, self._kernel, (min(threads, self._team.size),), (1,))
+            self._queue.finish()
