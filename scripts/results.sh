@@ -2,7 +2,7 @@
 # Regenerates this machine's folder in results/. Run nothing else meanwhile.
 #
 # Usage: DFA_EXTRAS=peers scripts/run scripts/results.sh PART...
-# Parts: runs scaling simulate peers interfaces gestures stability accuracy bf16 tensor
+# Parts: runs scaling simulate peers interfaces gestures stability accuracy bf16 tensor profile
 #        and, where the machine has them: gpu (a GPU), threads and pipeline (16 cores)
 #
 #   MNIST, CIFAR10  where those are (default: downloaded by name)
@@ -40,7 +40,7 @@ for part in "$@"; do
       bench speedup --device opencl:cpu --rule dfa --ranks 2,5,15 --repeats 2
       bench speedup --device opencl:cpu --rule dfa --name speedup-14x784 "${deep[@]}" --layers 14x784 --epochs 1 --validation 0.6 --ranks 4,8,16 --delay 8 --repeats 1
       ;;
-    peers | accuracy | bf16 | gpu | threads) bench "$part" --mnist "$mnist" --cifar10 "$cifar10" ;;
+    peers | accuracy | bf16 | gpu | threads | profile) bench "$part" --mnist "$mnist" --cifar10 "$cifar10" ;;
     interfaces) bench interfaces --mnist "$mnist" ${TABLES:+--tables "$TABLES"} ;;
     gestures) bench gestures --data "$GESTURES/gestures-train.csv.gz" --test-data "$GESTURES/gestures-test.csv.gz" ;;
     tensor) bench tensor ;;

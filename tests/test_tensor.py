@@ -129,6 +129,36 @@ def test_each_pass_changes_the_graph_and_not_the_result(monkeypatch, left_out):
     assert_near(jit(step, "numpy")(*arguments)["hidden"][0], expected["hidden"][0], 1e-14)
 
 
+@pytest.mark.parametrize("device", ["numpy", "opencl:cpu"])
+@settings(max_examples=30)
+@given(st.lists(st.sampled_from(["go on", "keep", "keep a view", "change", "start again", "swap"]), max_size=12))
+def test_results_are_the_callers_own_whatever_it_does_between_calls(device, moves):
+    def function(a, b, rate):
+        return a * rate + b, a[:, ::-1], (a + b).sum()
+
+    compiled, kept = jit(function, device), []
+    a, b = fixed(20, 19), fixed(20, 19) + 1
+    for move in moves:
+        expected = function(a.copy(), b.copy(), 0.5)
+        a, b, total = compiled(a, b, 0.5)
+        assert a.flags.c_contiguous
+        assert all(np.allclose(*pair) for pair in zip((a, b, total), expected, strict=True))
+        if move.startswith("keep"):
+            kept.append((b if move == "keep" else b[3:].T, b.copy() if move == "keep" else b[3:].T.copy()))
+        elif move == "change":
+            a[0] = 7
+        elif move != "go on":
+            a, b = (b, a) if move == "swap" else (a + 1, b)
+    assert all(np.array_equal(array, copy) for array, copy in kept)
+
+
+@pytest.mark.parametrize("channels", [3, 32])
+def test_the_gradient_through_a_kernel_that_covers_its_image(channels):
+    x, weights = fixed(1, 2, 3, channels), fixed(5, channels, 2, 3)
+    slope = jit(grad(lambda x: tensor.conv2d(x, weights).sum()), "opencl:cpu")(x)
+    assert_near(slope, weights.sum(axis=0).transpose(1, 2, 0)[None], 1e-12)
+
+
 @pytest.mark.parametrize(
     "key",
     [

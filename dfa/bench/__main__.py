@@ -11,6 +11,7 @@
   gestures    compares the stroke features
   interfaces  times table loading, the estimators and users' formulas
   tensor      times a step written with dfa.tensor, beside JAX
+  profile     varies each of the CPU's tuning constants
 
 Each has its own --help.
 """
@@ -174,6 +175,14 @@ def threads(arguments: list[str]) -> None:
     _finish(jobs.result_path(given["out"], given["name"]), "threads", result, threads.as_table(result))
 
 
+def profile(arguments: list[str]) -> None:
+    from dfa.bench import jobs, profile
+
+    given = vars(_data_parser("profile", profile.__doc__, cifar10=True).parse_args(arguments))
+    result = profile.measure(given)
+    _finish(jobs.result_path(given["out"], given["name"]), "profile", result, profile.as_table(result))
+
+
 def accuracy(arguments: list[str]) -> None:
     from dfa.bench import accuracy, jobs
     from dfa.config.values import one_of
@@ -252,7 +261,7 @@ def tensor(arguments: list[str]) -> None:
 def main(world: World) -> None:
     if world.size > 1:
         raise SharedError("run dfa.bench without mpiexec: it launches its own jobs")
-    every = speedup, simulate, peers, gpu, threads, accuracy, bf16, stability, gestures, interfaces, tensor
+    every = speedup, simulate, peers, gpu, threads, accuracy, bf16, stability, gestures, interfaces, tensor, profile
     modes = {mode.__name__: mode for mode in every}
     arguments = sys.argv[1:]
     modes[arguments.pop(0) if arguments and arguments[0] in modes else "speedup"](arguments)

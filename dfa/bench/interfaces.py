@@ -12,7 +12,7 @@ import numpy as np
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from threadpoolctl import threadpool_limits
 
-from dfa import extend
+from dfa import extend, tensor
 from dfa.api import fit
 from dfa.basics import machine
 from dfa.bench import commands, jobs
@@ -42,6 +42,7 @@ def measure(mnist: str, tables: str | None) -> dict[str, Any]:
             _csv(train, Path(scratch)),
             _estimators(train, test),
             _formulas(),
+            _blocks(train),
             _long_runs(mnist),
         ]
         for part in parts + ([_tables(Path(tables))] if tables else []):
@@ -134,6 +135,27 @@ def _formulas() -> Iterator[Line]:
         ]
         built_in, own = np.min(rounds, axis=0)
         yield f"An epoch with a user's own {name}, against the built-in one", f"{own / built_in - 1:+.1%}"
+
+
+def _blocks(train: Samples) -> Iterator[Line]:
+    @extend.block(r"own(\d+)")
+    def own(x: tensor.Tensor, parts: extend.Parts, width: int) -> object:
+        return tensor.relu(x.reshape(-1) @ parts.parameter("weight", (x.size, width)) + parts.parameter("bias", width))
+
+    x, y = train.inputs[:12_800], np.asarray(train.targets)[:12_800]
+
+    def seconds(layers: list[str]) -> tuple[float, float]:
+        model = fit(x, y, layers=layers, epochs=4, validation=0)
+        predicting = min(_seconds(partial(model.outputs, x)) for _ in range(4))
+        return min(row["train_seconds"] for row in model.metrics), predicting
+
+    for widths in (100, 50, 30), (800, 800):
+        rounds = [[seconds([f"{word}{width}" for width in widths]) for word in ("", "own")] for _ in range(5)]
+        built_in, theirs = np.min(rounds, axis=0)
+        yield (
+            f"Training and predicting with a user's own dense blocks of {widths}, against the built-in ones",
+            " and ".join(f"{ratio - 1:+.1%}" for ratio in theirs / built_in),
+        )
 
 
 def _long_runs(mnist: str) -> Iterator[Line]:

@@ -96,7 +96,7 @@ class Builder:
         rows, columns = shape or node.matrix_shape
         rows *= self.batch if node.per_sample else 1
         wanted = self._destinations.get(node)
-        if wanted and wanted.shape == (rows, columns) and len(list(wanted.strips())) == len(panels or [columns]):
+        if wanted and wanted.shape == (rows, columns) and _can_hold(wanted, node, panels or padded(columns)):
             return wanted
         if panels or node in self.lifetimes.lasting:
             slots = self.context.slots if node in self.lifetimes.crossing else 1
@@ -207,6 +207,14 @@ def stretched(samples: range, rows_each: int) -> range:
 def has_one_stride(view: View) -> bool:
     """As a matmul's left-hand matrix must."""
     return len({strip.stride for strip in view.matrix.strips}) == 1
+
+
+def _can_hold(view: View, node: Node, panels: Sequence[Panel]) -> bool:
+    """Whether a node can be made straight into a view, where it would otherwise be laid out in these panels."""
+    strips = list(view.strips())
+    if node.primitive == "folded" or len(panels) > 1:
+        return [(len(strip.columns), strip.stride) for strip in strips] == [panel[:2] for panel in panels]
+    return node.primitive == "elementwise" or (len(strips) == 1 and view.has_spare_lanes)
 
 
 def _within_frame(entries: Array, place: Place) -> Array:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial, update_wrapper, wraps
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
+from optree import PyTreeSpec as Structure
+from optree import tree_flatten
 
 from dfa import graph, passes
 from dfa.basics import machine
@@ -20,10 +22,11 @@ from dfa.graph import Name, Node
 from dfa.graph.autodiff import pull_back, push_forward
 from dfa.passes.options import Options
 from dfa.tensor.compiled import Compiled
-from dfa.tensor.trees import Structure, flatten, unflatten
 from dfa.tracing import Kind, ShapeError, Tensor, as_tensor, is_tracing, kind_of, tracing
 
 Function = Callable[..., Any]
+_flatten: Callable[[Any], tuple[list[Any], Structure]] = tree_flatten
+"""Arguments and results may be lists, tuples and dictionaries of arrays, nested to any depth."""
 _RESULT_TYPES: dict[str, type] = {"b": np.bool, "i": np.int64}
 _SIGNATURE = attrgetter("shape", "dtype")
 
@@ -58,8 +61,7 @@ class Jitted:
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         if is_tracing():
             return self._function(*arguments, **named)
-        leaves: list[Any] = []
-        structure = flatten((arguments, named or None), leaves)
+        leaves, structure = _flatten((arguments, named or None))
         arrays = list(map(np.asarray, leaves))
         key = os.getpid(), structure, *map(type, leaves), *map(_SIGNATURE, arrays)
         if not (version := self._versions.get(key)):
@@ -69,7 +71,7 @@ class Jitted:
         results = version.compiled(arrays)
         for place, dtype in version.casts:
             results[place] = results[place].astype(dtype)
-        return unflatten(version.structure, iter(results))
+        return version.structure.unflatten(results)
 
     def _compile(self, structure: Structure, arrays: Sequence[Array], precision: str) -> Version:
         trace = self._trace(structure, arrays)
@@ -80,15 +82,14 @@ class Jitted:
 
     def graphs(self, *arguments: Any, **named: Any) -> dict[str, str]:
         """The graph for these arguments as text: as it was traced, and after each pass."""
-        leaves: list[Any] = []
-        structure = flatten((arguments, named), leaves)
+        leaves, structure = _flatten((arguments, named))
         outputs = self._trace(structure, list(map(np.asarray, leaves))).outputs
         return {name: graph.as_text(nodes) for name, nodes in passes.stages(outputs, Options())}
 
     def _trace(self, structure: Structure, arrays: Sequence[Array]) -> Trace:
         names = (Name("number", place) for place in range(len(arrays)))
         tensors = [Tensor(graph.argument(array.shape, next(names)), kind_of(array.dtype)) for array in arrays]
-        arguments, named = unflatten(structure, iter(tensors))
+        arguments, named = _unflatten(structure, tensors)
         with tracing():
             result_structure, results = _tensors_of(self._function(*arguments, **named or {}))
         nodes, outputs = [tensor.node for tensor in tensors], [result.node for result in results]
@@ -122,14 +123,14 @@ def value_and_grad(function: Function, argnums: int | Sequence[int] = 0, has_aux
                 partial(_with_some, both, arguments, named, places), *(arguments[place] for place in places)
             )
         structure, inputs = _marked(tuple(arguments[place] for place in places))
-        result = _with_some(function, arguments, named, places, *unflatten(structure, iter(inputs)))
+        result = _with_some(function, arguments, named, places, *_unflatten(structure, inputs))
         if isinstance(result, tuple | list) != has_aux:
             raise ShapeError("grad needs a function that returns one number, or with has_aux=True a pair")
         value = as_tensor(result[0] if has_aux else result)
         if value.shape:
             raise ShapeError(f"grad needs a function that returns one number, and this gives shape {value.shape}")
         nodes = pull_back(value.node, graph.constant(1), [tensor.node for tensor in inputs])
-        gradients = unflatten(structure, map(Tensor, nodes))
+        gradients = _unflatten(structure, map(Tensor, nodes))
         return result, gradients[0] if isinstance(argnums, int) else gradients
 
     return both
@@ -155,10 +156,10 @@ def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> 
     (structure, inputs), (other, changes) = _marked(tuple(primals)), _tensors_of(tuple(tangents))
     if structure != other or [each.shape for each in inputs] != [each.shape for each in changes]:
         raise ShapeError("each tangent must have the structure and the shape of its primal")
-    structure, results = _tensors_of(function(*unflatten(structure, iter(inputs))))
+    structure, results = _tensors_of(function(*_unflatten(structure, inputs)))
     given = {primal.node: change.node for primal, change in zip(inputs, changes, strict=True)}
     derivatives = push_forward([result.node for result in results], given)
-    return unflatten(structure, iter(results)), unflatten(structure, map(Tensor, derivatives))
+    return _unflatten(structure, results), _unflatten(structure, map(Tensor, derivatives))
 
 
 def public(operation: Function, tensors: int = 1, lists: bool = False) -> Function:
@@ -172,6 +173,10 @@ def public(operation: Function, tensors: int = 1, lists: bool = False) -> Functi
         return _at_once(lambda *some: operation(*some, *arguments[tensors:], **named), *arrays)
 
     return either
+
+
+def _unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    return structure.unflatten(leaves)
 
 
 def _as_leaf(operand: Any) -> Any:
@@ -191,8 +196,8 @@ def _with_some(function: Function, arguments: Sequence[Any], named: Any, places:
 
 
 def _tensors_of(tree: Any) -> tuple[Structure, list[Tensor]]:
-    leaves: list[Any] = []
-    return flatten(tree, leaves), list(map(as_tensor, leaves))
+    leaves, structure = _flatten(tree)
+    return structure, list(map(as_tensor, leaves))
 
 
 def _marked(tree: Any) -> tuple[Structure, list[Tensor]]:

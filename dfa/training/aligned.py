@@ -19,7 +19,6 @@ from dfa.network.block import Block
 from dfa.network.convolution import Convolution
 from dfa.network.dense import Dense
 from dfa.network.initial import orthonormal
-from dfa.tensor.compiled import Compiled
 from dfa.tracing import Tensor
 
 _NUMBERS_AT_ONCE = 1 << 22
@@ -73,6 +72,8 @@ def _through_convolution(product: Array, layer: Convolution, weight: Array) -> A
 
 def _through_any_block(product: Array, layer: Block, parameters: Mapping[str, Array]) -> Array:
     """Its mean Jacobian, by autodiff. The two signs make that of a ReLU layer exactly half its weights."""
+    from dfa.tensor.compiled import Compiled  # few runs need it
+
     x, cotangent = (graph.argument(shape, Name("probe"), per_sample=True) for shape in (layer.input_shape, layer.shape))
     constants = {name: Tensor(graph.constant(values)) for name, values in parameters.items()}
     output = layer.apply(Tensor(x), constants).node
