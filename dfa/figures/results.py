@@ -22,7 +22,9 @@ def plot_result(path: Path, out: Path) -> list[Path]:
         "peers": _peers,
         "stability": _stability,
         "gestures": _gestures,
-        **dict.fromkeys(["accuracy", "bf16", "gpu", "interfaces", "tensor", "threads"], lambda result, path: []),
+        **dict.fromkeys(
+            ["accuracy", "bf16", "gpu", "interfaces", "profile", "tensor", "threads"], lambda result, path: []
+        ),
     }
     if str(result.get("kind")) not in plotters:
         raise DfaError(f"{path} is not a result of dfa.bench")
