@@ -23,6 +23,8 @@ from dfa import tensor
 from dfa.basics.seeds import SHUFFLE, generator
 from dfa.errors import DfaError
 from dfa.extend import Rule, block, rule
+from dfa.graph import Node
+from dfa.graph.derivatives import PRIMITIVES, Primitive
 from dfa.network.layers import BLOCKS
 
 PLUGIN = ROOT / "tests/own_blocks.py"
@@ -250,6 +252,28 @@ def test_a_faulty_rule_is_refused(flags, definition, message):
     rule("faulty", definition)
     with pytest.raises(DfaError, match=message):
         train_here(**flags, layers=[9], rule="faulty", device="numpy")
+
+
+@pytest.mark.parametrize(
+    "fields", [{"route": "Direct"}, {"mirrored": True}, {"route": "layerwise", "learns_feedback": True}]
+)
+def test_a_rule_with_a_field_that_its_route_lacks_is_refused(fields):
+    with pytest.raises(DfaError, match="route"):
+        Rule(**fields)
+
+
+def test_a_new_primitive_keeps_its_own_derivative_within_a_block(monkeypatch, flags):
+    straight_through = Primitive(
+        lambda node, place, d: d, expand=lambda node: (1.0 * (tensor.Tensor(node.inputs[0]) > 0)).node
+    )
+    monkeypatch.setitem(PRIMITIVES, "step_function", straight_through)
+    block("binary")(
+        lambda x, parts: tensor.Tensor(Node("step_function", x.shape, ((x + parts.parameter("b", 9)).node,)))
+    )
+    folder = train_here(**flags, layers="9,binary", device="numpy")
+    monkeypatch.delitem(PRIMITIVES, "step_function")
+    assert dfa.load(folder, "numpy").outputs(np.zeros((1, *SHAPE))).shape == (1, CLASSES)
+    assert tensors(folder)["layers.1.b"].all()
 
 
 @settings(max_examples=150)

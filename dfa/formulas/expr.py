@@ -13,6 +13,8 @@ from dfa.errors import DfaError
 class Expr:
     """A node of a formula. Arithmetic on nodes builds further nodes."""
 
+    __array_ufunc__ = None  # so that a NumPy number on the left of an operator hands over to this class
+
     def __init__(self, op: str, *args: Expr | float, value: float = 0.0, name: str = "") -> None:
         self.op = op
         self.args = tuple(map(lift, args))
@@ -80,6 +82,9 @@ class Expr:
 
     def __abs__(self) -> Expr:
         return maximum(self, -self)
+
+    def __array__(self, *_: object, **__: object) -> None:
+        raise DfaError("a formula may use only arithmetic and the functions of dfa.extend, not NumPy's or dfa.tensor's")
 
     def __bool__(self) -> bool:
         raise DfaError("a formula cannot branch with `if`, `max` or `min`: use `where`, `maximum` or `minimum`")

@@ -38,6 +38,10 @@ class Node:
         if self.inputs and self.primitive not in SUMS_OVER_SAMPLES:
             self.per_sample = any(source.per_sample for source in self.inputs)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process must give it a serial number of its own."""
+        return Node, (self.primitive, self.shape, self.inputs, self.detail, self.per_sample)
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)

@@ -10,14 +10,14 @@ from dfa.formulas.expr import Expr, chain_rule, lift, variable
 from dfa.formulas.traced import activation_with_slope
 from dfa.graph import Node, images
 
-Rule = Callable[[Node, int, Node], Node | None]
+Derivative = Callable[[Node, int, Node], Node | None]
 """Takes a node, the place of one of its inputs, and a change. None stands for zeros."""
 
 
 class Primitive(NamedTuple):
-    linearise: Rule
+    linearise: Derivative
     """From a change in one input to the change in the node."""
-    transpose: Rule | None = None
+    transpose: Derivative | None = None
     """If the node is linear in an input: from its cotangent to that input's."""
     expand: Callable[[Node], Node] | None = None
     """The same node in simpler primitives, for wherever no device operation does it."""

@@ -19,11 +19,15 @@ Row = Sequence[Any]
 """A node: its primitive, its shape, its inputs' row numbers and its detail. The last row is the output."""
 
 
+def can_hold(node: Node) -> bool:
+    return node.primitive in _READERS
+
+
 def store(output: Node) -> list[Row]:
     """Raises ValueError for a graph that a file cannot hold."""
-    nodes = graph.ordered(expanded([output], stays=lambda node: node.primitive in _READERS))
+    nodes = graph.ordered(expanded([output], stays=can_hold))
     if unknown := {node.primitive for node in nodes} - _READERS.keys():
-        raise ValueError(f"a model file cannot hold the primitive {min(unknown)}")
+        raise ValueError(f"uses the primitive {min(unknown)}, which a model file cannot hold and which has no `expand`")
     rows = {node: row for row, node in enumerate(nodes)}
     return [[node.primitive, node.shape, [rows[source] for source in node.inputs], _detail(node)] for node in nodes]
 

@@ -79,6 +79,7 @@ class Lowering:
         for phase, outputs in phases.items():
             builder.instructions = self._instructions[phase] = []
             for node in lifetimes.order[phase]:
+                assert node.primitive in LOWERINGS, f"{node.primitive} needs an `expand` in PRIMITIVES, or a lowering"
                 builder.turn = lifetimes.turn[node]
                 builder.store(node, LOWERINGS[node.primitive](builder, node))
                 lifetimes.readers.subtract(sources(node))

@@ -69,6 +69,11 @@ class OwnBlock(Block):
     declared: tuple[Parameter, ...]
     text: str
     """The stored graph, as JSON."""
+    original: Node | None = None
+    """The graph as it was traced, if it has primitives that a file holds only as their expansions.
+
+    Training needs their own derivatives.
+    """
     sliceable = False
 
     def __post_init__(self) -> None:
@@ -99,7 +104,8 @@ class OwnBlock(Block):
             raise ValueError(f"on one sample of shape {shape}: {where}: {type(error).__name__}: {error}") from error
         if not isinstance(output, Tensor):
             raise ValueError(f"must return one tensor, and not a {type(output).__name__}")
-        return OwnBlock(word, activation, tuple(parts.declared), json.dumps(stored.store(output.node)))
+        original = None if all(map(stored.can_hold, graph.ordered([output.node]))) else output.node
+        return OwnBlock(word, activation, tuple(parts.declared), json.dumps(stored.store(output.node)), original)
 
     @staticmethod
     def from_json(fields: Mapping[str, Any]) -> OwnBlock:
@@ -126,12 +132,10 @@ class OwnBlock(Block):
         return {each.name: each.shape for each in self.declared}
 
     def apply(self, x: Tensor, parameters: Mapping[str, Tensor]) -> Tensor:
-        contents = _contents(self.text)
-        given = {
-            node: (x if name.kind == "input" else parameters[name.which]).node
-            for name, node in contents.arguments.items()
-        }
-        return Tensor(substituted([contents.output], given)[0])
+        output = self.original or _contents(self.text).output
+        arguments = (node for node in graph.ordered([output]) if node.primitive == "argument")
+        given = {node: (x if node.per_sample else parameters[node.detail.which]).node for node in arguments}
+        return Tensor(substituted([output], given)[0])
 
     def as_json(self) -> dict[str, Any]:
         fields = {"word": self.word, "activation": self.activation}

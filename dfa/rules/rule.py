@@ -4,10 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from dfa.errors import DfaError
 from dfa.formulas.expr import Expr
 from dfa.rules import cotangents
 from dfa.rules.arrivals import Arrivals
 from dfa.tracing import Tensor
+
+_FIELDS = {"direct": ("signal", "learns_feedback", "cotangent"), "layerwise": ("mirrored", "cotangent"), "none": ()}
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,13 @@ class Rule:
     """Layerwise rules: fixed random matrices stand in for the weights above."""
     cotangent: Callable[[Arrivals], Tensor] | None = None
     """δh, in the shape of the block's output. None is the route's own, in cotangents.py."""
+
+    def __post_init__(self) -> None:
+        if self.route not in _FIELDS:
+            raise DfaError(f"a rule's route must be {' or '.join(_FIELDS)}, not {self.route!r}")
+        for name in "signal", "learns_feedback", "mirrored", "cotangent":
+            if getattr(self, name) and name not in _FIELDS[self.route]:
+                raise DfaError(f"{name} would have no effect on a rule with route={self.route!r}")
 
     @property
     def has_feedback(self) -> bool:

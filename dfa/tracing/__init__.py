@@ -177,5 +177,10 @@ class Tensor:
     def __index__(self) -> int:
         raise DfaError("a shape, axis or slice cannot depend on a traced argument. Let the function close over it")
 
+    def __float__(self) -> float:
+        raise DfaError(
+            "a tensor has no value while it is traced: use dfa.tensor's functions, not math's or dfa.extend's"
+        )
+
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape})"
