@@ -71,6 +71,8 @@ def optimizer(rate: float, states: int = 0) -> Callable[[Step], Step]:
 
 
 def rule(name: str, definition: Rule) -> None:
+    if not isinstance(definition, Rule):
+        raise DfaError(f"rule {name} must be a Rule, such as Rule(cotangent=your_function)")
     _add(RULES, name, definition)
 
 

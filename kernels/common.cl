@@ -8,7 +8,8 @@
 #define JOIN(a, b) JOIN_(a, b)
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
-#define SCALAR _Pragma("clang loop vectorize(disable)")  // a vector gather is slower than its loads
+#define ROLLED _Pragma("nounroll")
+#define SCALAR _Pragma("clang loop vectorize(disable) unroll(disable)")  // a vector gather is slower than its loads
 
 #if DOUBLE
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable

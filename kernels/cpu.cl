@@ -1,7 +1,7 @@
-// The CPU's one kernel. It walks a table of records for many ticks, so a launch can cover
+// The CPU's one kernel. Each thread walks its list of records for many ticks, so a launch can cover
 // everything that a rank does between two MPI calls: on one host, thousands of steps.
 
-// The first REMEMBERED lines decide how to skip zeros every RECHECK ticks. Any others decide at each.
+// The first REMEMBERED entries decide how to skip zeros every RECHECK ticks. Any others decide at each.
 #define RECHECK 16
 #define REMEMBERED 1024
 
@@ -14,13 +14,13 @@
 #define ALL (Rectangle){0, op->rows, 0, op->columns}
 #define DO(Kind, ...)                         \
   {                                           \
-    RECORD(Kind) op = RECORD_OF(Kind, line); \
+    RECORD(Kind) op = RECORD_OF(Kind, entry); \
     __VA_ARGS__;                              \
     break;                                    \
   }
 
-APART void tensor_operation(const Memory *memory, global const Line *line, int step) {
-  switch (line->kind) {
+APART void tensor_operation(const Memory *memory, global const Entry *entry, int step) {
+  switch (entry->kind) {
     case ELEMENTWISE: DO(Elementwise, elementwise(memory, op, step, ALL))
 #if TENSORS
     case REDUCE: DO(Reduce, reduce(memory, op, step, ALL))
@@ -30,58 +30,74 @@ APART void tensor_operation(const Memory *memory, global const Line *line, int s
   }
 }
 
-INLINE void run_line(const Memory *memory, global const Line *line, int step, global int *mail, Spent *spent) {
-  switch (line->kind) {
+INLINE void run_entry(const Memory *memory, global const Entry *entry, int step, global int *mail, Spent *spent) {
+  switch (entry->kind) {
     case MATMUL: DO(Matmul, matmul(memory, op, step))
 #if BF16
     case PAIR: DO(Pair, op->down ? pair_down(memory, op, step) : pair_along(memory, op, step))
 #endif
     case GATHER: DO(Gather, op->turned ? gather_turned(memory, op, step) : gather(memory, op, step))
     case SCORE: DO(Score, score(memory, op, step))
-    case DROPOUT: DO(Dropout, FOR_ENTRIES(WIDTH) drop(memory, op, step, row, c))
-    case PERMUTE: DO(Permute, FOR_ENTRIES(1) permute(memory, op, step, row, c))
     case GATHER_IMAGES: DO(GatherImages, FOR_CELLS gather_pixel(memory, op, step, image, y, x))
+    case DROPOUT: DO(Dropout, FOR_ENTRIES(WIDTH) drop(memory, op, step, row, c))
+#if IMAGES
+    case PERMUTE: DO(Permute, FOR_ENTRIES(1) permute(memory, op, step, row, c))
     case POOL: DO(Pool, FOR_CELLS FOR_CHANNELS pool_cell(memory, op, step, image, y, x, c))
     case UNPOOL: DO(Unpool, FOR_CELLS FOR_CHANNELS unpool_cell(memory, op, step, image, y, x, c))
     case ADD_WINNERS: DO(AddWinners, add_winners(memory, op, step))
     case FINISH_WINNERS: DO(FinishWinners, finish_winners(memory, op, step))
+#endif
     case TRANSPOSE:
       DO(Transpose, transpose(locate(memory, op->source, step), op->source.stride, locate(memory, op->out, step),
                               op->out.stride, op->rows, op->columns))
     case EXCHANGE: DO(Exchange, exchange(memory, op, step, mail, spent))
-    default: tensor_operation(memory, line, step);
+    default: tensor_operation(memory, entry, step);
   }
 }
 
-kernel void run(MEMORY_PARAMETERS, Launch launch, volatile global int *team_lines, global int *mail,
-                global long *clock, global const Line *table) {
+// A thread's progress is the number of the last task that it has finished. Each tick has `tasks` more numbers.
+INLINE void wait_for_tasks(const Memory *memory, RECORD(Wait) op, Shared counters, uint earlier_tasks,
+                           Spent *spent) {
+  global const int *pairs = memory->tables + op->pairs;
+  ROLLED for (int i = 0; i < op->threads; i++)
+    await(PROGRESS(counters, pairs[2 * i]), earlier_tasks + pairs[2 * i + 1], spent);
+}
+
+kernel void run(MEMORY_PARAMETERS, Launch launch, volatile global int *team, global int *mail, global long *clock,
+                global const Entry *table, global const int *cores) {
   const Memory memory = {MEMORY};
-  Team team;
-  if (!join(&team, team_lines, get_global_size(0))) return;
-  Spent spent = {0, 0};
-  global const Line *first = table + launch.first_op, *end = table + launch.end_op;
+  const Shared counters = (Shared)team;
+  const int member = get_global_size(0) == 1 ? 0 : join(counters, get_global_size(0), cores);
+  if (member < 0) return;
+  RECORD(Worklist) list = RECORD_OF(Worklist, table + launch.first_op + member);
+  global const Entry *first = table + launch.first_op + list->first, *end = first + list->length;
+  Spent spent = {.spins = SPINS};
   char joints[REMEMBERED];
   const long began = now();
-  for (int tick = launch.first_tick; tick < launch.end_tick; tick++) {
+  uint earlier_tasks = 0;
+  ROLLED for (int tick = launch.first_tick; tick < launch.end_tick; tick++, earlier_tasks += list->tasks) {
 #if SKIPS_ZEROS
     if ((tick - launch.first_tick) % RECHECK == 0)
       for (int i = 0; i < REMEMBERED; i++) joints[i] = UNDECIDED;
 #endif
-    for (global const Line *line = first; line < end; line++) {
-      const int step = tick - line->lag;
-      if (line->kind == BARRIER) {
-        meet(&team);
-      } else if (step < launch.first_step || step >= launch.end_step || (uint)line->thread % team.size != team.member) {
+    ROLLED for (global const Entry *entry = first; entry < end; entry++) {
+      const int step = tick - entry->lag;
+      if (entry->kind == WAIT) {
+        wait_for_tasks(&memory, RECORD_OF(Wait, entry), counters, earlier_tasks, &spent);
+      } else if (entry->kind == DONE) {
+        advance_to(PROGRESS(counters, member), earlier_tasks + RECORD_OF(Done, entry)->task);
+      } else if (step < launch.first_step || step >= launch.end_step) {
         continue;
 #if SKIPS_ZEROS
-      } else if (line->kind == SPARSE) {
-        char unknown = UNDECIDED, *joint = line - first < REMEMBERED ? joints + (line - first) : &unknown;
-        if (*joint) line += sparse_matmuls(&memory, line, step, joint);
+      } else if (entry->kind == SPARSE) {
+        char unknown = UNDECIDED, *joint = entry - first < REMEMBERED ? joints + (entry - first) : &unknown;
+        if (*joint) entry += sparse_matmuls(&memory, entry, step, joint);
 #endif
       } else {
-        run_line(&memory, line, step, mail, &spent);
+        run_entry(&memory, entry, step, mail, &spent);
       }
     }
   }
-  if (team.member == 0) clock[0] += now() - began, clock[1] += spent.copying, clock[2] += spent.waiting;
+  PROGRESS(counters, member)->stalled = 100 * spent.stalled / max(now() - began, 1L);
+  if (member == 0) clock[0] += now() - began, clock[1] += spent.copying, clock[2] += spent.waiting;
 }

@@ -22,7 +22,7 @@ INLINE void add_terms(const int runs, int first, global const real *images, glob
   for (int c = 0; c < channels; c++, terms += CELLS, sums += stride) {
     vec totals[MAX_RUNS];
     FOR_RUNS totals[r] = load(sums + r * WIDTH);
-    _Pragma("nounroll") for (const Term *term = terms, *end = terms + counts[c]; term < end; term++)
+    ROLLED for (const Term *term = terms, *end = terms + counts[c]; term < end; term++)
       FOR_RUNS totals[r] = multiply_add(load(run[r] + term->patch), (vec)term->delta, totals[r]);
     FOR_RUNS store(sums + r * WIDTH, totals[r]);
   }
@@ -57,7 +57,7 @@ static void add_winners(const Memory *memory, RECORD(AddWinners) op, int step) {
       }
       for (int c = 0; c < channels; c++) {
         Term *term = terms + c * CELLS;
-        _Pragma("nounroll") for (long i = 0, at = c; i < cells; i++, at += stride) {
+        ROLLED for (long i = 0, at = c; i < cells; i++, at += stride) {
           *term = (Term){corners[first_pixel[i] + (int)winners[at]], deltas[at]};
           term += deltas[at] != 0;
         }

@@ -6,7 +6,7 @@ INLINE vec inputs_at(const Memory *memory, long index, int count) {
     return memory->byte_inputs ? JOIN(convert_, VECTOR(REAL))(VECTOR(vload)(0, memory->inputs + index))
                                : load((global const real *)memory->inputs + index);
   Lanes some = {(vec)0};
-  _Pragma("nounroll") for (int i = 0; i < count; i++) some.lane[i] = input_at(memory, index + i);
+  ROLLED for (int i = 0; i < count; i++) some.lane[i] = input_at(memory, index + i);
   return some.all;
 }
 
@@ -25,7 +25,7 @@ static void gather(const Memory *memory, RECORD(Gather) op, int step) {
     // Shuffled samples come from main memory: ask early for one that is some rows on, or in the next step.
     const long later = first + row + ahead + (row + ahead < rows ? 0 : m.batch - rows);
     global const uchar *next = m.inputs + (sample_at(&m, later) * length + column) * size;
-    for (int byte = 0; byte < columns * size; byte += 64) prefetch_line(next + byte);
+    ROLLED for (int byte = 0; byte < columns * size; byte += 64) prefetch_line(next + byte);
     prefetch_line(next + columns * size - 1);
 #define SCALE_VECTOR(c) \
   store(out + c, multiply_add(inputs_at(&m, start + c, WIDTH), load(scale + c), load(offset + c)))
@@ -50,7 +50,7 @@ INLINE void turn(vec *square) {
 }
 
 // Fills `rows` x `columns` of `out`, a square at a time. Spare lanes at the end of a row become zero.
-static void transpose(global const real *source, long source_stride, global real *out, long out_stride, int rows,
+APART void transpose(global const real *source, long source_stride, global real *out, long out_stride, int rows,
                       int columns) {
   for (int c = 0; c < columns; c += WIDTH)
     for (int row = 0; row < rows; row += WIDTH) {
@@ -73,10 +73,10 @@ static void gather_turned(const Memory *memory, RECORD(Gather) op, int step) {
   const long first = (long)step * memory->batch + op->first_sample, stride = op->out.stride;
   for (int row = 0; row < op->rows; row += WIDTH) {
     long starts[WIDTH];
-    for (int i = 0; i < WIDTH; i++) {
+    SCALAR for (int i = 0; i < WIDTH; i++) {
       starts[i] = sample_at(memory, first + row + i) * op->sample_length + op->first_column;
       const long later = sample_at(memory, first + row + i + WIDTH) * op->sample_length + op->first_column;
-      for (int byte = 0; byte < columns * size + 63; byte += 64) prefetch_far(memory->inputs + later * size + byte);
+      ROLLED for (int byte = 0; byte < columns * size + 63; byte += 64) prefetch_far(memory->inputs + later * size + byte);
     }
     global real *to = locate(memory, op->out, step) + row;
     for (int c = 0; c < columns; c += WIDTH) {
@@ -85,7 +85,7 @@ static void gather_turned(const Memory *memory, RECORD(Gather) op, int step) {
         UNROLL for (int i = 0; i < WIDTH; i++) square[i] = inputs_at(memory, starts[i] + c, WIDTH);
       } else {
         vec ends[WIDTH];
-        _Pragma("nounroll") for (int i = 0; i < WIDTH; i++) ends[i] = inputs_at(memory, starts[i] + c, columns - c);
+        ROLLED for (int i = 0; i < WIDTH; i++) ends[i] = inputs_at(memory, starts[i] + c, columns - c);
         UNROLL for (int i = 0; i < WIDTH; i++) square[i] = ends[i];
       }
       UNROLL for (int i = 0; i < WIDTH; i++) square[i] = multiply_add(square[i], load(scale + c), load(offset + c));

@@ -3,149 +3,54 @@
 // It takes a row or two at a time across several panels, and visits only their non-zero terms. Those are
 // added in the order of k, so the result is that of the dense matmul, and either may do any part of the work.
 
-#define BAND 144  // rows whose sums are kept from one stretch to the next; even
-#define PANEL_NUMBERS (PANEL * WIDTH)
+// The host defines BANDS, which lists the functions of cpu_band.cl. A width that has none takes the next.
+#define BAND_KEY(joint, vectors) (2 * (vectors) + (joint) - 1)
+#define BAND_SIZE(vectors) (vectors == 7 && PANEL == 4 ? 7 : vectors + vectors % 2)
+#define BAND_CASE(name, ...)                                         \
+  case BAND_KEY(__VA_ARGS__):                                        \
+    if (is_step) name##_step(p, band, k, keeps ? kept : 0, shift); \
+    else name##_add(p, band, k, kept);                               \
+    break;
 
-// `vectors` is a constant. With `spare`, the last of them lies past the last panel, and its sums are dropped.
-#define LAST_PANEL ((vectors - 1) / PANEL)
-#define FOR_PANELS UNROLL for (int i = 0; i < MOST_PANELS; i++) if (i <= LAST_PANEL)
-#define FOR_SUMS FOR_PANELS UNROLL for (int v = 0; v < PANEL; v++) if (i * PANEL + v < vectors)
-
-#if NATIVE
-#define lowest_bit __builtin_ctzl
-#else
-#define lowest_bit(mask) popcount(~(mask) & ((mask) - 1))
-#endif
-
-typedef vec Sums[MOST_PANELS][PANEL];
-
-// `joint` rows, a constant, go through their terms together. One that lies past the band repeats the last.
-#define FOR_JOINT UNROLL for (int j = 0; j < 2; j++) if (j < joint)
-#define JOINT_ROW min(r + j, rows - 1L)
-
-// Adds the terms of `mask` to the rows' sums. Only the last panel may have another stride.
-INLINE void add_masked(Sums *sums, const int joint, const int vectors, ulong mask, global const real *const *a,
-                       long step, global const real *const *b, long last_stride) {
-  _Pragma("nounroll") for (; mask; mask &= mask - 1) {
-    const long at = lowest_bit(mask);
-    vec x[2];
-    FOR_JOINT x[j] = (vec)a[j][at * step];
-    FOR_SUMS {
-      vec term = load(b[i] + at * (i < LAST_PANEL ? PANEL_NUMBERS : last_stride) + v * WIDTH);
-      if (joint > 1) pin_vector(term);
-      FOR_JOINT sums[j][i][v] = multiply_add(x[j], term, sums[j][i][v]);
-    }
-  }
-}
-
-// Adds one stretch to the sums of a band of rows.
-INLINE void add_stretch(const Product *p, const int joint, const int vectors, long step, int row, int rows, int k,
-                        const ulong *masks, Sums *kept) {
-  const long last_stride = p[LAST_PANEL].b_stride;
-  global const real *b[MOST_PANELS], *a = p->a + p->a_depths[k], *starts[2];
-  FOR_PANELS b[i] = p[i].b + k * p[i].b_stride;
-  global const int *a_rows = p->a_rows + row;
-  for (long r = 0; r < rows; r += joint) {
-    ulong mask = 0;
-    FOR_JOINT mask |= masks[JOINT_ROW], starts[j] = a + a_rows[JOINT_ROW];
-    if (!mask) continue;
-    Sums sums[2];
-    FOR_JOINT FOR_SUMS sums[j][i][v] = kept[r + j][i][v];
-    add_masked(sums, joint, vectors, mask, starts, step, b, last_stride);
-    FOR_JOINT FOR_SUMS kept[r + j][i][v] = sums[j][i][v];
-  }
-}
-
-// The last stretch of a gradient, whose sums go from the registers into a step of the weights.
-// With a last term, it also adds that term's column times the new weights to `shift`.
-INLINE void step_stretch(const Product *p, const int joint, const int vectors, bool spare, long step, int row,
-                         int rows, int k, const ulong *masks, const Sums *kept, Sums shift) {
-  const long last_stride = p[LAST_PANEL].b_stride, spacing = p->state_spacing;
-  const long last_width = (vectors - spare - LAST_PANEL * PANEL) * WIDTH;
-  global const real *b[MOST_PANELS], *last_b[MOST_PANELS], *a = p->a + p->a_depths[k], *last_a = p->last_a, *starts[2];
-  global const int *a_rows = p->a_rows + row;
-  global real *out[MOST_PANELS];
-  FOR_PANELS b[i] = p[i].b + k * p[i].b_stride, out[i] = p[i].out, last_b[i] = p[i].last_b;
-  real factors[FACTORS];
-  UNROLL for (int i = 0; i < FACTORS; i++) factors[i] = p->factors[i];
-  Sums shifted;
-  FOR_SUMS shifted[i][v] = shift[i][v];
-  for (long r = 0; r < rows; r += joint) {
-    ulong mask = 0;
-    FOR_JOINT mask |= masks[JOINT_ROW], starts[j] = a + a_rows[JOINT_ROW];
-    Sums sums[2];
-    if (kept) { FOR_JOINT FOR_SUMS sums[j][i][v] = kept[r + j][i][v]; }
-    else { FOR_JOINT FOR_SUMS sums[j][i][v] = (vec)0; }
-    add_masked(sums, joint, vectors, mask, starts, step, b, last_stride);
-    FOR_JOINT if (!j || r + j < rows) {
-      const long at = row + r + j;
-      const vec last = (vec)(last_a ? last_a[at] : 0);
-      if (last_a) { FOR_SUMS sums[j][i][v] = multiply_add(last, load(last_b[i] + v * WIDTH), sums[j][i][v]); }
-      FOR_SUMS if (i * PANEL + v < vectors - 1 || !spare) {
-        global real *weights = out[i] + at * (i < LAST_PANEL ? PANEL_NUMBERS : last_width) + v * WIDTH;
-        sums[j][i][v] = step_weights(sums[j][i][v], weights, spacing, factors);
-      }
-      if (last_a) { FOR_SUMS shifted[i][v] = multiply_add(last, sums[j][i][v], shifted[i][v]); }
-    }
-  }
-  FOR_SUMS shift[i][v] = shifted[i][v];
-}
-
-INLINE void sparse_band(const Product *p, const int joint, const int vectors, bool spare, long step, int row,
-                        int rows, Sums *kept, Sums shift) {
+INLINE void sparse_band(const Product *p, int joint, Band *band, Sums *kept, Sums shift) {
   const bool steps = p->finish == OPTIMIZE, keeps = p->start || !steps || p->depth > STRETCH;
-  for (int r = 0; keeps && r < rows; r++)
-    FOR_SUMS kept[r][i][v] = p->start ? load(p[i].start + (row + r) * p[i].start_stride + v * WIDTH) : (vec)0;
-  for (int k = 0; k < p->depth; k += STRETCH) {
-    ulong masks[BAND];
-    find_masks(p, step, row, rows, k, masks);
-    if (!steps || k + STRETCH < p->depth) add_stretch(p, joint, vectors, step, row, rows, k, masks, kept);
-    else step_stretch(p, joint, vectors, spare, step, row, rows, k, masks, keeps ? kept : 0, shift);
+  const int size = BAND_SIZE(band->vectors), rows = band->rows;
+  ROLLED for (int v = 0; keeps && v < size; v += PANEL) {
+    global const real *start = p->start ? p[v / PANEL].start + band->row * p[v / PANEL].start_stride : 0;
+    const long stride = p[v / PANEL].start_stride;
+    ROLLED for (int r = 0; r < rows; r++)
+      UNROLL for (int i = 0; i < PANEL; i++) kept[r][v + i] = start && v + i < size ? load(start + r * stride + i * WIDTH) : (vec)0;
+  }
+  ROLLED for (int k = 0; k < p->depth; k += STRETCH) {
+    const bool is_step = steps && k + STRETCH >= p->depth;
+    find_masks(p, band, k);
+    switch (BAND_KEY(joint, size)) { BANDS(BAND_CASE) }
   }
 }
 
-// Each size costs compile time, so odd ones round up. Seven is the most whose loads hide in an FMA's latency.
-#if PANEL == 4
-#define BAND_SIZE(vectors) (vectors == 7 ? 7 : vectors + vectors % 2)
-#define BANDS(X) X(1, 4) X(1, 6) X(1, 7) X(1, 8) X(2, 4) X(2, 6) X(2, 7) X(2, 8)
-#else
-#define BAND_SIZE(vectors) (vectors + vectors % 2)
-#define BANDS(X) X(1, 4) X(1, 6) X(1, 8) X(1, 10) X(1, 12) X(1, 14)
-#endif
-#define BAND_FUNCTION(joint, size) \
-  APART void band_##joint##_##size(const Product *p, bool spare, long step, int row, int rows, Sums *kept, \
-                                   Sums shift) { \
-    sparse_band(p, joint, size, spare, step, row, rows, kept, shift); \
-  }
-BANDS(BAND_FUNCTION)
-
-// Does the matmuls that a Sparse record heads, and perhaps those of the next. Returns how many lines it has done.
-APART int sparse_matmuls(const Memory *memory, global const Line *head, int step, char *joint) {
-#define MATMUL_AT(line) RECORD_OF(Matmul, head + (line))
+// Does the matmuls that a Sparse record heads, and perhaps those of the next. Returns how many entries it has done.
+APART int sparse_matmuls(const Memory *memory, global const Entry *head, int step, char *joint) {
+#define MATMUL_AT(index) RECORD_OF(Matmul, head + (index))
   RECORD(Sparse) op = RECORD_OF(Sparse, head);
   const int panels = op->panels, height = MATMUL_AT(1)->rows;
   const int vectors = (panels - 1) * PANEL + (MATMUL_AT(panels)->columns + WIDTH - 1) / WIDTH;
   Product p[MOST_PANELS];
   describe(p, memory, MATMUL_AT(1), step);
-  const long a_step = p->a_depths[1] - p->a_depths[0];
-  if (*joint == UNDECIDED) *joint = best_joint(p, a_step, height, vectors);
+  Band band;
+  band.vectors = vectors, band.step = p->a_depths[1] - p->a_depths[0];
+  if (*joint == UNDECIDED) *joint = best_joint(p, band.step, height, vectors);
   if (!*joint || (p->last_a && p->finish != OPTIMIZE)) return 0;
-  for (int i = 1; i < panels; i++) describe(p + i, memory, MATMUL_AT(1 + i), step);
+  ROLLED for (int i = 1; i < panels; i++) describe(p + i, memory, MATMUL_AT(1 + i), step);
 
 #define SHIFT_AT(v, operand) (locate(memory, MATMUL_AT(panels + 2 + v / PANEL)->operand, step) + v % PANEL * WIDTH)
-  Sums shift = {{(vec)0}};
-  for (int v = 0; v < vectors && op->fuses_next; v++) shift[v / PANEL][v % PANEL] = load(SHIFT_AT(v, start));
-
-  vec room[BAND * MOST_PANELS * PANEL];
-  Sums *kept = (Sums *)room;
-  for (int row = 0; row < height; row += BAND) {
-    const int rows = min(BAND, height - row);
-#define BAND_CASE(joint, size) \
-  case 2 * size + joint - 1: band_##joint##_##size(p, vectors < size, a_step, row, rows, kept, shift); break;
-    switch (2 * BAND_SIZE(vectors) + *joint - 1) { BANDS(BAND_CASE) }
-    for (int i = 0; i < panels && p->finish != OPTIMIZE; i++)
-      finish_tile(p + i, row, rows, min(PANEL, vectors - i * PANEL), room + i * PANEL, MOST_PANELS * PANEL);
+  Sums shift = {(vec)0}, kept[BAND];
+  if (op->fuses_next) ROLLED for (int v = 0; v < vectors; v++) shift[v] = load(SHIFT_AT(v, start));
+  ROLLED for (band.row = 0; band.row < height; band.row += BAND) {
+    band.rows = min(BAND, height - band.row);
+    sparse_band(p, *joint, &band, kept, shift);
+    if (p->finish != OPTIMIZE) ROLLED for (int i = 0; i < panels; i++)
+      finish_tile(p + i, band.row, band.rows, min(PANEL, vectors - i * PANEL), kept[0] + i * PANEL, MOST_PANELS * PANEL);
   }
-  for (int v = 0; v < vectors && op->fuses_next; v++) store(SHIFT_AT(v, ending.out), shift[v / PANEL][v % PANEL]);
+  if (op->fuses_next) ROLLED for (int v = 0; v < vectors; v++) store(SHIFT_AT(v, ending.out), shift[v]);
   return op->fuses_next ? 2 * panels + 1 : panels;
 }

@@ -1,6 +1,6 @@
 // What a CPU does to whole vectors: the matmuls' epilogues, and scoring.
 
-#define RECORD_OF(Kind, line) ((RECORD(Kind))(line)->record)
+#define RECORD_OF(Kind, entry) ((RECORD(Kind))(entry)->record)
 
 // The epilogue of the forward and feedback matmuls. `side` is where the layer keeps f'(a).
 INLINE void finish(int how, int activation, vec sum, global real *out, global real *side) {
@@ -31,7 +31,7 @@ typedef union {
 
 INLINE vec target_row(const Memory *memory, const long *samples, int columns, long column) {
   Lanes targets;
-  for (int i = 0; i < WIDTH; i++) targets.lane[i] = memory->targets[samples[i] * columns + column];
+  SCALAR for (int i = 0; i < WIDTH; i++) targets.lane[i] = memory->targets[samples[i] * columns + column];
   return targets.all;
 }
 
@@ -49,7 +49,7 @@ INLINE void score_samples(const Memory *memory, RECORD(Score) op, int step, int 
     share.lane[i] = share_of_mean(memory, step, position + i);
   }
 
-#define FOR_OUTPUTS for (long c = 0, at = 0; c < columns; c++, at += WIDTH)
+#define FOR_OUTPUTS ROLLED for (long c = 0, at = 0; c < columns; c++, at += WIDTH)
   vec top = merit_of(load(z)), total = (vec)0;
   best.all = (vec)0;
   FOR_OUTPUTS {
@@ -69,7 +69,7 @@ INLINE void score_samples(const Memory *memory, RECORD(Score) op, int step, int 
   loss.all = (vec)0;
 #define LOSS_TERM                                                                                          \
   y = DENSE_TARGETS ? target_row(memory, samples, columns, c) : label.all == (real)c ? (vec)1 : (vec)0; \
-  loss_term(SOFTMAX ? logit_of(load(z + at)) - top - shift : load(z + at), y, &term, &slope)
+  loss_term(SOFTMAX ? logit_of(load(z + at)) - top - shift : load(z + at), smoothed(op, y), &term, &slope)
   FOR_OUTPUTS {
     LOSS_TERM;
     loss.all += term;

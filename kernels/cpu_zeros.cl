@@ -38,14 +38,6 @@ INLINE void masks_down(global const real *a, long step, int terms, ulong *masks)
   UNROLL for (int i = 0; i < WIDTH; i++) masks[i] = (ulong)high.lane[i] << 32 | low.lane[i];
 }
 
-INLINE void find_masks(const Product *p, long step, int row, int rows, int k, ulong *masks) {
-  global const real *a = p->a + p->a_depths[k];
-  const int terms = min(STRETCH, p->depth - k);
-  if (step != 1) for (int r = 0; r < rows; r += WIDTH) masks_down(a + p->a_rows[row + r], step, terms, masks + r);
-  else if (terms == STRETCH) for (int r = 0; r < rows; r++) masks[r] = mask_along(a + p->a_rows[row + r], STRETCH);
-  else for (int r = 0; r < rows; r++) masks[r] = mask_along(a + p->a_rows[row + r], terms);
-}
-
 // Each of eight probes takes another eighth of the terms. Steps of five keep them off the matrix's diagonal.
 INLINE int probed_stretch(int probe, int stretches) { return probe * 5 % 8 * stretches / 8; }
 
@@ -55,11 +47,11 @@ INLINE int best_joint(const Product *p, long step, int rows, int vectors) {
   if (rows < 4) return 1;  // too few to fill a dense tile
   const int stretches = max(1, p->depth / STRETCH), terms = min(STRETCH, p->depth);
   int apart = 0, together = 0;
-  for (int i = 0; i < 8; i++) {
+  ROLLED for (int i = 0; i < 8; i++) {
     global const real *a = p->a + p->a_depths[probed_stretch(i, stretches) * STRETCH];
     global const int *pair = p->a_rows + (2 * i + 1) * (rows - 1) / 16;
     ulong masks[2] = {0, 0};
-    for (int j = 0; j < 2; j++)
+    ROLLED for (int j = 0; j < 2; j++)
       if (step == 1) masks[j] = mask_along(a + pair[j], terms);
       else SCALAR for (long k = 0; k < terms; k++) masks[j] |= (ulong)(a[pair[j] + k * step] != 0) << k;
     apart += popcount(masks[0]) + popcount(masks[1]), together += popcount(masks[0] | masks[1]);
@@ -67,4 +59,30 @@ INLINE int best_joint(const Product *p, long step, int rows, int vectors) {
   const float dense = 8 * (terms + 3) * vectors, singly = apart * max(4.0f, 0.725f * vectors) + 16 * ROW_CYCLES;
   const float paired = MOST_JOINT > 1 ? together * (1.1f * vectors + 1) + 8 * ROW_CYCLES : INFINITY;
   return dense <= min(singly, paired) ? 0 : singly < paired ? 1 : 2;
+}
+
+#define BAND 144  // rows whose sums are kept from one stretch to the next; even
+
+#if NATIVE
+#define lowest_bit __builtin_ctzl
+#else
+#define lowest_bit(mask) popcount(~(mask) & ((mask) - 1))
+#endif
+
+typedef vec Sums[MOST_PANELS * PANEL];
+
+typedef struct {
+  int row, rows, vectors;
+  long step;          // from one term of `a` to the next
+  ulong masks[BAND];  // each row's non-zero terms, in the stretch at hand
+} Band;
+
+APART void find_masks(const Product *p, Band *band, int k) {
+  global const real *a = p->a + p->a_depths[k];
+  global const int *a_rows = p->a_rows + band->row;
+  const int terms = min(STRETCH, p->depth - k), rows = band->rows;
+  ulong *masks = band->masks;
+  if (band->step != 1) ROLLED for (int r = 0; r < rows; r += WIDTH) masks_down(a + a_rows[r], band->step, terms, masks + r);
+  else if (terms == STRETCH) ROLLED for (int r = 0; r < rows; r++) masks[r] = mask_along(a + a_rows[r], STRETCH);
+  else ROLLED for (int r = 0; r < rows; r++) masks[r] = mask_along(a + a_rows[r], terms);
 }

@@ -70,6 +70,16 @@ INLINE vec merit_of(vec z) {
   return value;
 }
 
+// A record holds a real number as its bits.
+#if DOUBLE
+#define as_real(bits) as_double(bits)
+#else
+#define as_real(bits) as_float((int)(bits))
+#endif
+
+// A target with label smoothing.
+INLINE vec smoothed(RECORD(Score) op, vec y) { return multiply_add(y, (vec)as_real(op->kept), (vec)as_real(op->spread)); }
+
 // Multiplies by 0 or 1 / (1 - share). The draw depends only on the step's key, the row and the unit.
 INLINE void drop(const Memory *memory, RECORD(Dropout) op, int step, int row, int column) {
   union { VECTOR(uint) all; uint lane[WIDTH]; } hash;

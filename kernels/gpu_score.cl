@@ -52,7 +52,7 @@ INLINE void score_job(const Memory *memory, RECORD(Score) op, local real4 *room,
   real loss = 0, slopes = 0, y = 0, term = 0, slope = 0;
 #define LOSS_TERM                                          \
   y = DENSE_TARGETS ? targets[c] : label == c ? 1 : 0; \
-  loss_term(SOFTMAX ? logit_of(z[c]) - top - shift : z[c], y, &term, &slope)
+  loss_term(SOFTMAX ? logit_of(z[c]) - top - shift : z[c], smoothed(op, y), &term, &slope)
   FOR_OUTPUTS {
     LOSS_TERM;
     loss += term;

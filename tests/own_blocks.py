@@ -80,6 +80,17 @@ def twoconv(x, parts, channels):
     return tensor.max_pool(tensor.tanh(second + parts.parameter("bias", channels)))
 
 
+@block(r"leftwards(\d+)")
+def leftwards(x, parts, width):
+    return tensor.sqrt(tensor.relu(parts.parameter("weight", (width, len(x))) @ x))
+
+
+@block(r"binary(\d+)")
+def binary(x, parts, width):
+    """No gradient passes through it."""
+    return (x > 0) @ parts.parameter("weight", (x.shape[-1], width))
+
+
 @block(r"smooth")
 def smooth(x, parts):
     """It has no parameters."""

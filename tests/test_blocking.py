@@ -8,10 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dfa.data.preparation import load
-from dfa.parallel.world import World
-from dfa.training.console import Console
 from dfa.training.precedent import starting_settings
-from dfa.training.run import Run
 
 
 @settings(max_examples=80)
@@ -47,6 +44,11 @@ def test_a_tall_batch_on_wide_layers():
         assert_close(tensors(train_here(**flags, threads=threads)), expected, 1e-3)
 
 
+def test_blank_pixels_into_weights_too_large_for_the_cache():
+    flags = save_samples(100, 1100, 0.1) | {"layers": [300], "precision": "float64"}
+    assert_close(tensors(train_here(**flags, threads=2)), tensors(train_here(**flags, device="numpy")), 1e-9)
+
+
 @pytest.mark.parametrize("vectors", ["32", "64"])
 @pytest.mark.slow
 def test_skipping_zeros_keeps_every_bit(monkeypatch, vectors):
@@ -69,9 +71,8 @@ def test_skipping_zeros_keeps_every_bit(monkeypatch, vectors):
         {"layers": [12, 16, 16], "batch_size": 520},  # too tall to gather at once
     ],
 )
-def test_a_relay_between_two_threads_keeps_every_bit(extra):
+def test_handing_the_batch_on_in_parts_keeps_every_bit(extra):
     flags = save_samples(1100, (8, 8), 0.35) | {"layers": [64, 40], "batch_size": 33} | extra
-    assert Run.build(World(), starting_settings(flags | {"threads": 2}), Console(False)).training.schedule.relayed
     assert_identical(*(tensors(train_here(**flags, threads=threads)) for threads in (1, 2)))
 
 

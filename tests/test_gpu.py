@@ -65,7 +65,7 @@ def changes(device, *arguments):
 
 
 def plan_for(gpu, device, todo):
-    return Planner(gpu, Encoder(device.formulas.activations)).plan(todo)
+    return Planner(gpu, Encoder(device.formulas, device.dtype)).plan(todo)
 
 
 def gpu_kernels(formulas, precision="float32", gpu=NARROW):

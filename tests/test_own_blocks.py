@@ -36,6 +36,7 @@ NETWORKS = [
     "tokens6x8,attention2,mixer,residual5",
     "twoconv5,conv4x3,smooth",
     "conv3x3,twoconv17,gated3",
+    "9,leftwards30",
 ]
 
 
@@ -203,6 +204,25 @@ def test_a_model_predicts_and_exports_without_its_functions(monkeypatch, flags, 
     np.testing.assert_allclose(exported, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("rule_name", ["dfa", "backprop"])
+def test_only_direct_feedback_reaches_below_a_block_that_passes_no_gradient(flags, rule_name):
+    flags |= {"layers": "plain9,binary5", "rule": rule_name, "device": "numpy"}
+    assert tensors(train_here(**flags))["layers.0.bias"].any() == (rule_name == "dfa")
+
+
+def test_feedback_alignment_mirrors_every_matrix_and_either_side_of_a_product_starts_alike(flags):
+    found = tensors(train_here(**flags | {"lr": 1e-30}, layers="9,leftwards400,factored3", rule="fa", device="numpy"))
+    assert {"layers.1.backward", "layers.2.left_backward", "layers.2.right_backward"} <= found.keys()
+    assert found["layers.1.weight"].std() == pytest.approx(1 / 3, rel=0.05)
+
+
+def test_a_rank_that_reads_none_of_its_messages(flags):
+    flags |= {"layers": "smooth,smooth"}
+    runs = [flags, flags | {"rule": "backprop", "transport": "messages"}]
+    for run, folder in zip(runs, train_many(4, [run | {"device": "numpy"} for run in runs], PLUGIN), strict=True):
+        assert_close(tensors(folder), tensors(train_here(**run, device="numpy")), 1e-5)
+
+
 def test_dropout_within_a_block_changes_with_each_step(flags):
     """With one mask for all steps, the weights of half the units would never move."""
     flags |= {"layers": "9,thinned40", "batch_size": 1, "device": "numpy"}
@@ -267,10 +287,10 @@ def test_a_new_primitive_keeps_its_own_derivative_within_a_block(monkeypatch, fl
         lambda node, place, d: d, expand=lambda node: (1.0 * (tensor.Tensor(node.inputs[0]) > 0)).node
     )
     monkeypatch.setitem(PRIMITIVES, "step_function", straight_through)
-    block("binary")(
+    block("stepped")(
         lambda x, parts: tensor.Tensor(Node("step_function", x.shape, ((x + parts.parameter("b", 9)).node,)))
     )
-    folder = train_here(**flags, layers="9,binary", device="numpy")
+    folder = train_here(**flags, layers="9,stepped", device="numpy")
     monkeypatch.delitem(PRIMITIVES, "step_function")
     assert dfa.load(folder, "numpy").outputs(np.zeros((1, *SHAPE))).shape == (1, CLASSES)
     assert tensors(folder)["layers.1.b"].all()

@@ -83,16 +83,16 @@ def test_the_default_schedule_warms_up_then_decays():
 def test_a_team_shrinks_when_it_loses_a_core_and_grows_again():
     team = Team(4)
     for cores in 3.9, 2.0, 3.9, 3.2:  # never two stalls in a row
-        team.adapt(cores, 0.05)
+        team.adapt(cores, 0.05, 0.5)
         assert team.size == 4
-    team.adapt(3.2, 0.05)
+    team.adapt(3.2, 0.05, 0.5)
     assert team.size == 3
     for windows in 4, 16, 16:
         for _ in range(windows):
             assert team.size == 3
-            team.adapt(3.0, 0.0625)
+            team.adapt(3.0, 0.0625, 0)
         assert team.size == 4
-        team.adapt(3.2, 0.05)
+        team.adapt(3.2, 0.05, 0.5)
 
 
 def test_plots_of_runs(blobs):

@@ -26,6 +26,18 @@ def usable_cores() -> frozenset[str]:
     return frozenset(_text(Path(topology.format(cpu))) or str(cpu) for cpu in os.sched_getaffinity(0))
 
 
+@cache
+def core_numbers(processors: int) -> list[int]:
+    """For each of Linux's processors, its physical core. Those that share a socket, or a last cache, are neighbours."""
+    keys = {}
+    for processor in os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ():
+        names = "topology/physical_package_id", "cache/index3/id", "topology/thread_siblings_list"
+        texts = (_text(Path(f"/sys/devices/system/cpu/cpu{processor}", name)) for name in names)
+        keys[processor] = tuple(int(found[0]) if (found := re.match(r"\d+", text)) else processor for text in texts)
+    numbers = {key: number for number, key in enumerate(sorted(set(keys.values())))}
+    return [numbers[keys[each]] if each in keys else processors + each for each in range(processors)]
+
+
 def own_core_count() -> int:
     """How many threads this process can keep busy."""
     return int(min(len(usable_cores()), core_quota()))

@@ -11,6 +11,7 @@
   gestures    compares the stroke features
   interfaces  times table loading, the estimators and users' formulas
   tensor      times a step written with dfa.tensor, beside JAX
+  plans       computes what the CPU's plans allow on up to 64 threads
   profile     varies each of the CPU's tuning constants
 
 Each has its own --help.
@@ -175,6 +176,13 @@ def threads(arguments: list[str]) -> None:
     _finish(jobs.result_path(given["out"], given["name"]), "threads", result, threads.as_table(result))
 
 
+def plans(arguments: list[str]) -> None:
+    from dfa.bench import jobs, plans
+
+    request, result = _parser("plans", plans.__doc__).parse_args(arguments), plans.measure()
+    _finish(jobs.result_path(request.out, request.name), "plans", result, plans.as_table(result))
+
+
 def profile(arguments: list[str]) -> None:
     from dfa.bench import jobs, profile
 
@@ -261,7 +269,21 @@ def tensor(arguments: list[str]) -> None:
 def main(world: World) -> None:
     if world.size > 1:
         raise SharedError("run dfa.bench without mpiexec: it launches its own jobs")
-    every = speedup, simulate, peers, gpu, threads, accuracy, bf16, stability, gestures, interfaces, tensor, profile
+    every = (
+        speedup,
+        simulate,
+        peers,
+        gpu,
+        threads,
+        accuracy,
+        bf16,
+        stability,
+        gestures,
+        interfaces,
+        tensor,
+        profile,
+        plans,
+    )
     modes = {mode.__name__: mode for mode in every}
     arguments = sys.argv[1:]
     modes[arguments.pop(0) if arguments and arguments[0] in modes else "speedup"](arguments)

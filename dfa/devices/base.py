@@ -15,7 +15,6 @@ from dfa.basics.parts import LINE, round_up
 from dfa.devices.memory import Arena, Panel, Strip, View
 from dfa.devices.ops import Op
 from dfa.formulas.traced import Formulas
-from dfa.network import Network
 
 Program = Callable[[int, int, int, int], None]
 """program(first tick, end tick, first step, end step): runs those ticks, skipping work outside those steps."""
@@ -87,18 +86,7 @@ class Device(ABC):
         """The same for weights that are only read."""
         return self.panels(inputs, width, batch)
 
-    def relay_parts(self, network: Network, batch: int, filled: float) -> int:
-        """In how many parts a thread that has the first layer to itself hands the batch on, or 0 for no such thread.
-
-        `filled` is the share of the inputs that are not zero.
-        """
-        return 0
-
-    def relaying_panels(self, width: int) -> list[Panel]:
-        """The layout of such a first layer."""
-        raise AssertionError("this device does not relay")
-
-    def input_copies(self, inputs: int, panels: Sequence[Panel], batch: int) -> int:
+    def input_copies(self, inputs: int, width: int, batch: int) -> int:
         """How many copies of a gathered batch the first layer wants. With 0, its matmuls do the gathering."""
         return 1
 

@@ -18,15 +18,13 @@ class Strip(NamedTuple):
     columns: range
     offset: int
     stride: int
-    thread: int = 0
 
 
 class Panel(NamedTuple):
-    """A strip of a layer's columns as a device wants it, and the thread that works on it."""
+    """A strip of a layer's columns as a device wants it."""
 
     width: int
     stride: int
-    thread: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +100,7 @@ class View(NamedTuple):
             start, stop = max(strip.columns.start, first), min(strip.columns.stop, self.columns.stop)
             if start < stop:
                 offset = strip.offset + self.rows.start * strip.stride + start - strip.columns.start
-                yield Strip(range(start - first, stop - first), offset, strip.stride, strip.thread)
+                yield Strip(range(start - first, stop - first), offset, strip.stride)
 
     def span(self, slot: int = 0) -> slice:
         """The stretch of the arena that holds this view in one slot."""
@@ -127,8 +125,8 @@ class Arena:
 
     def panelled(self, rows: int, panels: Sequence[Panel], slots: int = 1, copies: int = 1) -> View:
         strips, column, offset = [], 0, self.size
-        for width, stride, thread in panels:
-            strips.append(Strip(range(column, column + width), offset, stride, thread))
+        for width, stride in panels:
+            strips.append(Strip(range(column, column + width), offset, stride))
             column += width
             offset += rows * stride
         matrix = Matrix(tuple(strips), rows, slots, offset - self.size, copies)
@@ -159,12 +157,7 @@ class Arena:
         ).whole
 
     @staticmethod
-    def copy_of(view: View, thread: int) -> View:
-        """The same view in one thread's copy of its matrix."""
-        return view._replace(matrix=_shifted(view.matrix, thread)) if view.matrix.copies > 1 else view
-
-
-@lru_cache(256)
-def _shifted(matrix: Matrix, copy: int) -> Matrix:
-    shift = copy * matrix.slots * matrix.slot_size
-    return replace(matrix, strips=tuple(strip._replace(offset=strip.offset + shift) for strip in matrix.strips))
+    def copy_of(matrix: Matrix, thread: int) -> Matrix:
+        """One thread's own."""
+        shift = thread * matrix.slots * matrix.slot_size
+        return replace(matrix, strips=tuple(strip._replace(offset=strip.offset + shift) for strip in matrix.strips))

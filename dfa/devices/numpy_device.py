@@ -126,13 +126,13 @@ class NumpyDevice(Device):
         assert self._targets is not None
         formulas, z, y = self.formulas, self._at(op.outputs, step), self._targets[self._samples(batch, op, step)]
         y = y if formulas.dense_targets else (y == np.arange(z.shape[1])).astype(self.dtype)
-        scores = self._at(op.scores, step)
+        scores, (kept, spread) = self._at(op.scores, step), formulas.smoothing
         scores[:, 1] = formulas.merit(z)[0].argmax(axis=1)
         if formulas.softmax:
             z, slopes = formulas.logit(z)
             z = z - z.max(axis=1, keepdims=True)
             z -= np.log(np.exp(z).sum(axis=1, keepdims=True))
-        terms, error = np.broadcast_arrays(*formulas.loss(z, y), z)[:2]
+        terms, error = np.broadcast_arrays(*formulas.loss(z, y * kept + spread), z)[:2]
         if formulas.softmax:
             error = (error - np.exp(z) * error.sum(axis=1, keepdims=True)) * slopes
         if len(op.error.columns) > z.shape[1]:

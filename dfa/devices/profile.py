@@ -44,12 +44,12 @@ class Profile:
     """The same for a weight of `FinishWinners`."""
     weight_work: int = 8
     """The same for fetching a weight."""
-    served_by_rows: int = 100
-    """The batch from which threads that only predict take rows, and not panels."""
-    relayed_from: int = 32
-    """The smallest batch that two threads relay. Each of its parts still fills a vector when it is scored."""
-    busy_threads: float = 0.8
-    """The share of a matmul's threads that a choice of panels must keep busy. A rule of thumb, not measured."""
+    traffic_work: int = 8
+    """The same for a number that comes from another core."""
+    handed_on_from: int = 32
+    """The smallest batch that a thread hands on in parts. Each still fills a vector when it is scored."""
+    own_copies: int = 2
+    """The most threads that each gather all of a batch for themselves. More gather a part each, and share it."""
 
 
 @cache

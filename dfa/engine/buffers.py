@@ -40,8 +40,8 @@ class Buffers:
             whole = self.passed_back(value.source, value.target)
         return self.of_samples(whole, self.schedule.micro_rows[value.micro])
 
-    def samples(self, readers: Sequence[Panel] = (), device_chooses: bool = False) -> View:
-        """The gathered batch. Its first caller gives the panels of the weights that read it."""
+    def samples(self, width: int = 0) -> View:
+        """The gathered batch. If only matmuls read it, its first caller gives their columns."""
         if self.has("input"):
             return self._views["input"]
         batch, inputs, first = self.schedule.batch, self._network.inputs, self._network.layers[0]
@@ -50,9 +50,8 @@ class Buffers:
             return self._reserved(
                 "input", batch * self._network.stored_rows(0), [Panel(channels, channels)], self._ring
             )
-        copies = self.device.input_copies(inputs, readers, batch) if device_chooses else 1
-        thread = min((panel.thread for panel in readers), default=0) if device_chooses else 0
-        return self._reserved("input", batch, [Panel(inputs, row_stride(inputs), thread)], self._ring, copies)
+        copies = self.device.input_copies(inputs, width, batch) if width else 1
+        return self._reserved("input", batch, [Panel(inputs, row_stride(inputs))], self._ring, copies)
 
     def output(self, layer: int) -> View:
         """A strip for each slice, so that each is one message."""
@@ -117,4 +116,4 @@ class Buffers:
 
 
 def _panels_of(matrix: Matrix) -> list[Panel]:
-    return [Panel(len(strip.columns), strip.stride, strip.thread) for strip in matrix.strips]
+    return [Panel(len(strip.columns), strip.stride) for strip in matrix.strips]

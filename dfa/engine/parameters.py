@@ -52,7 +52,6 @@ class Parameters:
         self._panels: dict[int, list[Panel]] = {}
         for each in sorted(weights.values(), key=lambda each: each.terms):  # the largest decides
             self._panels[each.columns] = self._fastest(each.terms, each.columns, schedule.batch * each.positions)
-        self.first_panels = [panel for each in weights.values() for panel in self.panels(each.columns)]
 
         self.tensors: dict[str, Stored] = {}
         spare_rows: dict[int, Stored] = {}
@@ -61,13 +60,14 @@ class Parameters:
             rows, columns = stored_shape(block, piece.width, name)
             if name in weights:  # a bias lies in the row below its weights
                 stacked = self._reserve(rows + 1, columns, states, weights[name].transposed)
-                self.tensors[name], spare_rows[columns] = stacked.rows(range(rows)), stacked.rows(range(rows, rows + 1))
+                stored, spare_rows[columns] = stacked.rows(range(rows)), stacked.rows(range(rows, rows + 1))
             else:
                 spare = spare_rows.pop(columns, None) if rows == 1 else None
-                stored = spare or self._reserve(rows, columns, states, transposed=False)
-                self.tensors[name] = stored._replace(transposed=False, is_vector=len(shapes[name]) == 1)
-        for name, each in weights.items() if rule.mirrored and piece.layer else ():
-            self.tensors[mirror_name(name)] = self._reserve(each.terms, each.columns, 0, each.transposed)
+                stored = spare._replace(transposed=False) if spare else self._reserve(rows, columns, states, False)
+            self.tensors[name] = stored._replace(is_vector=len(shapes[name]) == 1)
+        for name in block.matrices() if rule.mirrored and piece.layer else ():
+            values, _, transposed, _ = self.tensors[name]
+            self.tensors[mirror_name(name)] = self._reserve(*values.shape, 0, transposed)
         if rule.route == "direct" and piece.layer < network.last:
             columns = feedback_columns(block.pixels, piece.width)
             self._panels.setdefault(columns, device.panels(network.outputs, columns, schedule.batch))
@@ -103,8 +103,6 @@ class Parameters:
     def _fastest(self, inputs: int, width: int, rows: int) -> list[Panel]:
         if not self._schedule.rule:
             return self._device.serving_panels(inputs, width, rows)
-        if self._schedule.relayed and self._piece.layer == 0:
-            return self._device.relaying_panels(width)
         return self._device.panels(inputs, width, rows)
 
     def _reserve(self, rows: int, columns: int, states: int, transposed: bool) -> Stored:

@@ -12,6 +12,7 @@ from zlib import crc32
 
 from dfa import graph, passes
 from dfa.errors import DfaError
+from dfa.formulas.stored import Formula
 from dfa.graph import Name, Node, Shape, images
 from dfa.graph.autodiff import pull_back
 from dfa.graph.images import Frame
@@ -19,11 +20,11 @@ from dfa.graph.rewriting import substituted
 from dfa.graph.samples import summed
 from dfa.lowering import lowerable
 from dfa.network import mirror_name
-from dfa.network.block import Block, weights_in
+from dfa.network.block import Block, traced, weights_in
 from dfa.passes.options import Options
 from dfa.rules.arrivals import Arrivals, Feedback
 from dfa.rules.rule import Rule
-from dfa.tracing import ShapeError, Tensor, tracing
+from dfa.tracing import Tensor, tracing
 
 
 class Target(NamedTuple):
@@ -97,6 +98,8 @@ def derived(situation: Situation) -> SliceGraph:
     given = _arrivals(situation, h)
     cotangent = _cotangent(rule, given, is_last=not situation.slices_above)
     *gradients, down = pull_back(h, cotangent, [*stored.values(), x])
+    if not down.per_sample:  # no gradient reaches the input, yet each sample must pass its zeros down
+        down = graph.elementwise("where", down, x, down)
     sums = dict(zip(stored, map(summed, gradients), strict=True))
     forward = [output]
     if situation.is_delayed:  # the weights will have been stepped since, so copies are kept from the forward pass
@@ -104,7 +107,7 @@ def derived(situation: Situation) -> SliceGraph:
         sums = dict(zip(sums, _with_weights(list(sums.values()), h, copies), strict=True))
         forward += [node for node in graph.ordered(sums.values()) if node in copies.values()]
     if rule.mirrored and situation.targets:
-        names = weights_in(situation.block, situation.width)
+        names = situation.block.matrices()
         mirrors = {stored[name]: _parameter(mirror_name(name), stored[name].shape) for name in names}
         (down,) = _with_weights([down], h, mirrors)
     if rule.learns_feedback and situation.slices_above:
@@ -132,6 +135,15 @@ def _forward(situation: Situation, x: Node) -> tuple[dict[str, Node], Node]:
     for rewrite in passes.BEFORE_AUTODIFF:
         (h,) = rewrite([h], situation.options)
     return stored, _with_dropout(h, situation)
+
+
+@lru_cache(256)
+def activations_in(block: Block) -> list[Formula]:
+    """Those that a device may have to compile."""
+    outputs = [traced(block)]
+    for rewrite in passes.BEFORE_AUTODIFF:
+        outputs = rewrite(outputs, Options())
+    return [node.detail for node in graph.ordered(outputs) if node.primitive == "activation"]
 
 
 def stored_shape(block: Block, width: int, name: str) -> tuple[int, int]:
@@ -175,7 +187,10 @@ def _cotangent(rule: Rule, given: Arrivals, is_last: bool) -> Node:
     with tracing():
         cotangent = rule.cotangent_from(given)
     if not isinstance(cotangent, Tensor) or cotangent.shape != given.output.shape:
-        raise ShapeError(f"a rule's cotangent must have the block's shape, {given.output.shape}, and is {cotangent}")
+        raise DfaError(f"a rule's cotangent must have the block's shape, {given.output.shape}, and is {cotangent}")
+    own = set(graph.ordered([cotangent.node])).difference(graph.ordered([given.output.node]))
+    if any(node.primitive == "dropout_mask" for node in own):
+        raise DfaError("a rule cannot use dropout, since its draws would depend on how layers are sliced")
     used = {node.detail.kind for node in graph.ordered([cotangent.node]) if node.primitive == "argument"}
     sent, unsent = {"error", "signal", "feedback"}, {"from above"}
     if rule.route == "layerwise":

@@ -66,6 +66,9 @@ class Sweep:
         keeps_outputs, keeps_zeros = job.keeps_outputs and device.formulas.dense_targets, self._late_offsets is not None
         self._memory = Memory(arena)
         self.tasks = Tasks(self.buffers, self._memory, parameters, job.learning, keeps_outputs, keeps_zeros)
+        for task in schedule.tasks[rank]:
+            for value in schedule.needs(task):  # a message needs a place, even if no graph reads it
+                self.buffers.place_of(value)
         ops = {task: self.tasks.ops(task) for task in schedule.tasks[rank]}
         self.ops = {task: found if job.computes else [] for task, found in ops.items()}
         self.longest_leg = max(1, _STAGED_NUMBERS // (schedule.batch * schedule.network.inputs))

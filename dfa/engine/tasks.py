@@ -107,9 +107,8 @@ class Tasks:
 
     def _samples(self, piece: Slice) -> View:
         """A device may gather them for each thread, or within the matmuls, if only matmuls read them."""
-        readers = self._parameters[piece].first_panels
-        is_plain = not self._learning.moved_image and input_matmuls(Readers(self.graphs[piece].outputs))
-        return self._buffers.samples(readers, device_chooses=bool(is_plain))
+        matmuls = [] if self._learning.moved_image else input_matmuls(Readers(self.graphs[piece].outputs))
+        return self._buffers.samples(sum(node.shape[-1] for node in matmuls if node.primitive == "contract"))
 
     def _gather(self, piece: Slice, rows: range) -> Iterator[Op]:
         buffers, block, moved = self._buffers, self._network.layers[0], self._learning.moved_image

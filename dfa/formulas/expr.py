@@ -170,7 +170,11 @@ def derivative(root: Expr, by: Expr) -> Expr:
     """d root / d by, in forward mode. It shares nodes with `root`, so the pair is cheap to compute."""
     slopes = {by: lift(1)}
     for node in ordered([root], [by]):
-        slopes[node] = chain_rule(node, [slopes[arg] for arg in node.args])
+        changes = [slopes[arg] for arg in node.args]
+        slopes[node] = chain_rule(node, changes)
+        is_root = node.op == "sqrt" or (node.op == "power" and changes[1].equals(0))
+        if is_root and changes[0].op != "constant":  # infinitely steep at 0, where a ReLU may hold its argument still
+            slopes[node] = where(changes[0], slopes[node], 0)
     return slopes[root]
 
 

@@ -23,7 +23,7 @@ class Traced:
 
 
 class Formulas:
-    """Holds every built-in activation, so that one compiled program serves any network."""
+    """Numbers that a user may change are data here, so that changing one compiles nothing."""
 
     def __init__(
         self,
@@ -33,31 +33,35 @@ class Formulas:
         own_activations: Mapping[str, Formula] | None = None,
         output_activation: str = "identity",
         smoothing: tuple[float, int] = (0.0, 1),
-        decays: bool = False,
         dense_targets: bool = False,
+        activations: Sequence[Formula] = (),
+        trains: bool = True,
+        images: bool = False,
         for_tensors: bool = False,
     ) -> None:
         """`signal` is the rule's. `smoothing` is the part of each label to spread, and over how many classes."""
         z, y, e = map(variable, "zye")
         known = {**(own_activations or {}), **BUILT_IN}
-        self.activations = list(dict.fromkeys(known.values()))
-        target = y * (1 - smoothing[0]) + smoothing[0] / smoothing[1]
+        self.smoothing = 1 - smoothing[0], smoothing[0] / smoothing[1]
+        """A target y counts as y × this[0] + this[1]."""
         self.softmax = LOSSES[loss].softmax
         output = z if link_of(loss, output_activation) == LOGISTIC else restore(known[output_activation])(z)
         self.logit = _with_slope(output if self.softmax else z, z)
         """z -> (what the softmax takes, its slope). With no softmax, the activation is a part of `loss`."""
-        self.loss = _with_slope(LOSSES[loss].term(z if self.softmax else output, target), z, y)
+        self.loss = _with_slope(LOSSES[loss].term(z if self.softmax else output, y), z, y)
         """(z, y) -> (term, d term / d z), where z is the output's sum, or else its log-softmax"""
         self.merit = Traced([z], [z if output_activation in STRICTLY_RISING else lift(output)])
         """z -> what the best output has most of"""
         self.ranks_by_sums = output_activation in STRICTLY_RISING
+        self.trains = trains
+        """Otherwise the loss and the optimizer are not used, so a program that has any others will do."""
         self.dense_targets = dense_targets
         """Whether a sample's target is a row of numbers, rather than the number of its class."""
-        self.for_tensors = for_tensors
-        """Whether to compile all tensor operations at once. Otherwise that waits until a program has one."""
+        self.activations, self.images, self.for_tensors = list(dict.fromkeys(activations)), images, for_tensors
+        """What to compile at once: activations, convolutions, and all tensor operations. Others wait until met."""
         self.signal = Traced([e, y], [lift(signal(e, y)) if signal else e])
         self.states = OPTIMIZERS[optimizer].states
-        self.factors, self.optimize = _trace_optimizer(OPTIMIZERS[optimizer], decays)
+        self.factors, self.optimize = _trace_optimizer(OPTIMIZERS[optimizer])
         """(rate, decay, step number) -> factors, and (gradient, weight, *state, *factors) -> (weight, *state)"""
 
 
@@ -72,12 +76,12 @@ def _with_slope(value: Expr, *inputs: Expr) -> Traced:
     return Traced(inputs, [lift(value), derivative(lift(value), inputs[0])])
 
 
-def _trace_optimizer(optimizer: Optimizer, decays: bool) -> tuple[Traced, Traced]:
+def _trace_optimizer(optimizer: Optimizer) -> tuple[Traced, Traced]:
     """Splits a step in two. What all weights share is worked out once a step, on the host and in float64."""
     lr, decay, t, w, g = map(variable, ["lr", "decay", "t", "w", "g"])
     state = [variable(f"state{i}") for i in range(optimizer.states)]
-    weight = w * (1 - lr * decay) if decays and optimizer.decoupled else w
-    gradient = g + decay * w if decays and not optimizer.decoupled else g
+    weight = w * (1 - lr * decay) if optimizer.decoupled else w
+    gradient = g if optimizer.decoupled else g + decay * w
     outputs = [lift(output) for output in optimizer.step(weight, gradient, state, lr, t)]
     if len(outputs) != 1 + optimizer.states:
         raise DfaError(f"an optimizer with {optimizer.states} states must return the weight and each of them")

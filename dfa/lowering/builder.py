@@ -213,7 +213,7 @@ def _can_hold(view: View, node: Node, panels: Sequence[Panel]) -> bool:
     """Whether a node can be made straight into a view, where it would otherwise be laid out in these panels."""
     strips = list(view.strips())
     if node.primitive == "folded" or len(panels) > 1:
-        return [(len(strip.columns), strip.stride) for strip in strips] == [panel[:2] for panel in panels]
+        return [(len(strip.columns), strip.stride) for strip in strips] == list(panels)
     return node.primitive == "elementwise" or (len(strips) == 1 and view.has_spare_lanes)
 
 

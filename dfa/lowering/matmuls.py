@@ -119,7 +119,7 @@ def panels_like(b: View) -> list[Panel]:
     """For a matrix that has the columns of a product with `b`."""
     if b.transposed:
         return padded(b.shape[1])
-    return [Panel(len(strip.columns), strip.stride, strip.thread) for strip in b.strips()]
+    return [Panel(len(strip.columns), strip.stride) for strip in b.strips()]
 
 
 def _edges(view: View) -> list[range]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from dfa.graph import Shape
 from dfa.graph.images import Window
-from dfa.network.block import Block, weights_in
+from dfa.network.block import Block
 from dfa.network.dense import Dense
 
 __all__ = ["Layer", "Network", "Slice", "Window", "mirror_name"]
@@ -82,7 +82,7 @@ class Network:
 
     def mirror_names(self) -> list[str]:
         """Of the matrices that stand in for the weights in feedback alignment."""
-        weights = (name for layer in self.layers for name in weights_in(layer, layer.width))
+        weights = (name for layer in self.layers for name in layer.matrices())
         return list(dict.fromkeys(map(mirror_name, weights)))
 
     def tensor_shape(self, name: str, index: int) -> Shape | None:
@@ -99,7 +99,7 @@ class Network:
     def mirrored(self, name: str, index: int) -> str | None:
         """The weights that this tensor stands in for, if any. Nothing goes back through the first layer."""
         layer = self.layers[index]
-        return next((each for each in weights_in(layer, layer.width) if index and mirror_name(each) == name), None)
+        return next((each for each in layer.matrices() if index and mirror_name(each) == name), None)
 
     def share(self, name: str, piece: Slice) -> Slice | None:
         """The slice's rows of a tensor, as a file has it."""

@@ -84,6 +84,10 @@ class Block(ABC):
         """That a sample takes within it, roughly."""
         return self.positions * self.width
 
+    def matrices(self) -> list[str]:
+        """The parameters with two axes or more."""
+        return [name for name, shape in self.parameters(self.width).items() if len(shape) > 1]
+
     @property
     def parameter_count(self) -> int:
         return sum(map(math.prod, self.parameters(self.width).values()))

@@ -12,7 +12,7 @@ from dfa.basics.arrays import Array
 from dfa.basics.parts import ceil_div
 from dfa.basics.seeds import FEEDBACK, WEIGHTS, generator
 from dfa.network import Network, Slice
-from dfa.network.block import weights_in
+from dfa.network.block import Block, weights_in
 from dfa.network.dense import Dense
 from dfa.network.own_block import OwnBlock
 
@@ -50,17 +50,18 @@ class Draws:
     def _feedback(self, name: str, piece: Slice, columns: int) -> Array:
         """B, or a fixed matrix of feedback alignment."""
         layer, mirrored = self.network.layers[piece.layer], self.network.mirrored(name, piece.layer)
-        count = weights_in(layer, layer.width)[mirrored].terms if mirrored else layer.width * layer.pixels
+        count = _fan_in(layer, mirrored) if mirrored else layer.width * layer.pixels
         keys = [crc32(name.encode())] if mirrored and not layer.sliceable else []
         return _normal(FEEDBACK, self.feedback_seed, piece, columns, self.feedback_scale / count**0.5, *keys)
 
     def _own_parameter(self, layer: OwnBlock, name: str, piece: Slice) -> Array:
         _, shape, mean, deviation = next(each for each in layer.declared if each.name == name)
+        is_orthogonal = deviation is None and self.initialiser == "orthogonal"
         if deviation is None:
-            weights = weights_in(layer, layer.width).get(name)
-            inputs = weights.terms if weights else shape[0]
+            inputs = _fan_in(layer, name)
             deviation = self.weight_scale * self._variance(inputs, math.prod(shape) // inputs) ** 0.5
-        return mean + _normal(WEIGHTS, self.seed, piece, math.prod(shape[1:]), deviation, crc32(name.encode()))
+        values = _normal(WEIGHTS, self.seed, piece, math.prod(shape[1:]), deviation, crc32(name.encode()))
+        return _orthogonalised(values) * np.float32(self.weight_scale) if is_orthogonal else mean + values
 
     def _variance(self, inputs: int, outputs: int) -> float:
         return {"he": 2 / inputs, "glorot": 2 / (inputs + outputs)}.get(self.initialiser, 1 / inputs)
@@ -103,6 +104,12 @@ class Draws:
         return np.asarray(copies + noise, np.float32)
 
 
+def _fan_in(layer: Block, name: str) -> int:
+    """The terms that a matrix multiplies. One that is changed before its matmul is taken to be [..., in, out]."""
+    weights = weights_in(layer, layer.width).get(name)
+    return weights.terms if weights else layer.parameters(layer.width)[name][-2]
+
+
 def _normal(purpose: int, seed: int, piece: Slice, columns: int, deviation: float, *keys: int) -> Array:
     streams = range(piece.start // _NEURONS_A_STREAM, ceil_div(piece.stop, _NEURONS_A_STREAM))
     rows = np.empty((len(streams), _NEURONS_A_STREAM, columns), np.float32)
@@ -114,8 +121,12 @@ def _normal(purpose: int, seed: int, piece: Slice, columns: int, deviation: floa
 
 @lru_cache(1)
 def _orthogonal(seed: int, index: int, width: int, inputs: int) -> Array:
+    return _orthogonalised(_normal(WEIGHTS, seed, Slice(index, 0, width), inputs, 1))
+
+
+def _orthogonalised(matrix: Array) -> Array:
     with threadpool_limits(1, "blas"):
-        return orthonormal(_normal(WEIGHTS, seed, Slice(index, 0, width), inputs, 1).astype(float)).astype(np.float32)
+        return orthonormal(matrix.astype(float)).astype(np.float32)
 
 
 def orthonormal(matrix: Array) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import operator
 import re
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -42,7 +43,7 @@ class Parts:
         self, name: str, shape: int | Sequence[int], mean: float | None = None, deviation: float | None = None
     ) -> Tensor:
         """By default a matrix starts at random, and a vector at zero. With only a `mean`, each entry starts at that."""
-        lengths = tuple(map(int, shape if isinstance(shape, Sequence) else [shape]))
+        lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
         if deviation is None and (mean is not None or len(lengths) == 1):
             deviation = 0.0
         self.declared.append(Parameter(name, lengths, float(mean or 0), deviation and float(deviation)))

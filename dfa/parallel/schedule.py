@@ -51,8 +51,6 @@ class Schedule:
     delay: int = 0
     scored: bool = True
     """Whether there are targets to compare the outputs with."""
-    relayed: bool = False
-    """Whether the first layer has a thread of its own, which hands each micro-batch on to the rest."""
 
     @property
     def route(self) -> str | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from dfa import graph
 from dfa.basics.parts import LINE, round_up
+from dfa.errors import DfaError
 from dfa.graph import Name, Node
 from dfa.graph.samples import sum_products
 from dfa.tracing import ShapeError, Tensor
@@ -24,6 +25,9 @@ class Feedback:
         if self._output.matrix_shape[0] > 1:
             product = Node("folded", self._output.matrix_shape, product.inputs)
         return Tensor(graph.reshape(product, self._output.shape))
+
+    def __array__(self, *_: object, **__: object) -> None:
+        raise DfaError("B can only multiply from the left, as in given.feedback @ given.error")
 
     def gradient(self, signal: Node) -> Node:
         """That of the output weights, if they read this block."""

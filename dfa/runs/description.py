@@ -12,6 +12,7 @@ import numpy as np
 
 from dfa.basics.arrays import Array
 from dfa.data.encoding import Encoding
+from dfa.engine.slice_graph import activations_in
 from dfa.errors import DfaError
 from dfa.formulas.activations import BUILT_IN, STRICTLY_RISING
 from dfa.formulas.expr import evaluate, variable
@@ -74,7 +75,10 @@ class Description:
         return description
 
     def formulas(self, **training: Any) -> Formulas:
-        return Formulas(own_activations=self.own_activations, **training)
+        hidden = self.network.layers[:-1]
+        activations = [formula for layer in hidden for formula in activations_in(layer)]
+        images = any(layer.pixels > 1 or layer.input_frame for layer in hidden)
+        return Formulas(own_activations=self.own_activations, activations=activations, images=images, **training)
 
     @property
     def output_formula(self) -> Formula:

@@ -96,7 +96,7 @@ class Predictor:
         demand = Demand(stage, rows * network.sample_work)
         jobs = [Job.forward(network, self._placement, samples, scored=False) for samples in sizes]
         jobs = [job._replace(bounds=self._description.encoding.device_bounds) for job in jobs]
-        device = open_device(self._world, self._settings, self._description.formulas(), demand, self._say)
+        device = open_device(self._world, self._settings, self._description.formulas(trains=False), demand, self._say)
         worker = Worker(self._world, device, jobs, self._scaling, self._settings.transport)
         for name in worker.tensor_names:
             worker.scatter(name, self._model)

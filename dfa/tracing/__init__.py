@@ -20,7 +20,7 @@ Kind = Literal["b", "i", "f"]
 """Truth values, whole numbers or reals, by NumPy's letters. It decides only the type of a result's array."""
 Operand = Any
 """A Tensor, or anything that NumPy makes an array of numbers of."""
-_OWN_FOLDERS = Path(__file__).parent, Path(__file__).parent.with_name("tensor")
+_PACKAGE = Path(__file__).parents[1]
 _tracing: ContextVar[bool] = ContextVar("tracing", default=False)
 is_tracing = _tracing.get
 
@@ -39,7 +39,7 @@ class ShapeError(DfaError, ValueError):
     """Shapes or indices that do not fit. The message starts with the line of the user's code."""
 
     def __init__(self, problem: str) -> None:
-        outside = [frame for frame in traceback.extract_stack() if Path(frame.filename).parent not in _OWN_FOLDERS]
+        outside = [frame for frame in traceback.extract_stack() if _PACKAGE not in Path(frame.filename).parents]
         super().__init__(f"{outside[-1].filename}, line {outside[-1].lineno}: {problem}")
 
 

@@ -133,6 +133,8 @@ def matmul(a: Operand, b: Operand) -> Tensor:
     a, b = as_tensor(a), as_tensor(b)
     if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-builtins.min(2, b.ndim)]:
         raise ShapeError(f"shapes {a.shape} and {b.shape} cannot be multiplied as matrices")
+    if b.node.per_sample and not a.node.per_sample and a.ndim <= 2 and b.ndim <= 2:  # a block's weights go on the right
+        return matmul(b.T, a.T).T
     terms, columns = a.shape[-1], b.shape[-1:] if b.ndim > 1 else ()
     batch = common_shape(a.shape[:-2], b.shape[:-2])
     shape = (*batch, *a.shape[-2:-1], *columns)

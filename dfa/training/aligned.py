@@ -41,6 +41,8 @@ def aligned_feedback(network: Network, weights: Source, scale: float) -> Iterato
                     total = _through_convolution(product, layer, own["weight"])
                 else:
                     total = _through_any_block(product, layer, own)
+            if not total.any():  # no gradient passes through the block, so there is nothing to align with
+                total = np.random.default_rng(index).standard_normal(total.shape)
             product = orthonormal(total)
         yield scale * product.T.reshape(network.tensor_shape("feedback", index - 1) or ())
 

@@ -71,7 +71,6 @@ class Outline(NamedTuple):
             signal=RULES[settings.rule].signal,
             output_activation=settings.output_activation,
             smoothing=(settings.label_smoothing, network.outputs),
-            decays=settings.l2 > 0,
             dense_targets=bare.encoding.targets.dense,
         )
         total = 2 * network.sample_work * bare.training_rows * (settings.epochs or 1)
@@ -120,9 +119,6 @@ class Run:
         settings, data, network = outline.settings, outline.data, outline.description.network
         placement, shape = outline.placement(world.size), data.encoding.shape
         schedule = Schedule(network, placement, outline.batch, settings.rule, settings.micro_batches, settings.delay)
-        alone = world.size == 1 and schedule.route == "direct" and (settings.micro_batches, settings.delay) == (1, 0)
-        if alone and (parts := outline.device.relay_parts(network, outline.batch, outline.zeros.filled)):
-            schedule = replace(schedule, micro_batches=parts, relayed=True)  # the weights come out the same
         moved = (shape[0], shape[1]) if settings.flip or settings.crop else None
         rates = layer_rates(settings, network)
         rounded = rounded_layers(outline.device, network, outline.batch, outline.zeros.filled)

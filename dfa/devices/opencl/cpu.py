@@ -3,112 +3,139 @@
 import platform
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
+from time import perf_counter, process_time
+from typing import NamedTuple
 
 import numpy as np
 
 from dfa.basics import machine
 from dfa.basics.arrays import Array
-from dfa.basics.parts import LINE
+from dfa.basics.parts import LINE, even_parts, round_up
 from dfa.devices import profile
 from dfa.devices.base import Program, paged_zeros
 from dfa.devices.memory import Arena, Panel
+from dfa.devices.opencl import cpu_variants
+from dfa.devices.opencl.cpu_crews import best_crews, best_panels, members_of
 from dfa.devices.opencl.cpu_plan import Planner
-from dfa.devices.opencl.cpu_shares import CpuShape
+from dfa.devices.opencl.cpu_shape import CpuShape
+from dfa.devices.opencl.cpu_shares import layer_sharers
+from dfa.devices.opencl.cpu_source import cpu_text
 from dfa.devices.opencl.cpu_team import Team
 from dfa.devices.opencl.device import OpenclDevice, set_launch
-from dfa.devices.opencl.records import pack_launch
+from dfa.devices.opencl.encoder import Wants
+from dfa.devices.opencl.records import Entry, Worklist, pack_launch
 from dfa.devices.opencl.runtime import cl, is_pocl, vector_bytes
-from dfa.devices.opencl.source import kernel_text
+from dfa.devices.opencl.source import program_source
 from dfa.devices.ops import COUNTER_INTS, RUN_GROUP, Op
 from dfa.formulas.traced import Formulas
-from dfa.network import Network
+
+_PROCESSORS = 1024
+_COUNTER = np.dtype(
+    {"names": ["count", "sleepers", "core", "stalled"], "formats": ["i4"] * 4, "itemsize": 4 * COUNTER_INTS}
+)
+"""As in cpu_team.cl, which also says whose each counter is."""
+_SHORT_LAUNCH = 4
+"""Ticks that say nothing about the cores that a team would get."""
+_SHARED_BATCH = 1 << 22
+"""The most numbers of a batch that is gathered whole for many threads."""
+_IDLE = Entry(Worklist(0, 0, 0))
+
+
+class _Bound(NamedTuple):
+    first_entry: int
+    threads: int
 
 
 class CpuDevice(OpenclDevice):
     exact_slices = True
     skips_losers = True
 
-    def __init__(self, device: cl.Device, formulas: Formulas, precision: str, threads: int) -> None:
+    def __init__(
+        self, device: cl.Device, formulas: Formulas, precision: str, threads: int, only_plans: bool = False
+    ) -> None:
+        """With `only_plans`, it may have more threads than the runtime, and runs nothing."""
         super().__init__(device, formulas, precision)
-        self.threads = min(threads, device.max_compute_units)
+        self.threads = threads if only_plans else min(threads, device.max_compute_units)
         self._team = Team(self.threads)
-        self._shape = CpuShape.of(vector_bytes(device), self.dtype.itemsize, self.threads, profile.this_machine())
-        self._team_lines = paged_zeros((2 + self.threads) * COUNTER_INTS, np.int32)
-        self.skips_zeros = self._shape.skips_zeros
-        self.has_bf16 = (
-            self.rounds and is_pocl(device) and self._shape.width == 16 and machine.has_feature("avx512_bf16")
-        )
-        self._lines: list[list[int]] = []
-        self._mail = self._nothing
-        self._team_buffer = self._wrap(self._team_lines, cl.mem_flags.READ_WRITE)
+        self.shape = CpuShape.of(vector_bytes(device), self.dtype.itemsize, self.threads, profile.this_machine())
+        self.skips_zeros = self.shape.skips_zeros
+        self._can_pair = is_pocl(device) and self.shape.width == 16 and machine.has_feature("avx512_bf16")
+        self.has_bf16 = self.rounds and self._can_pair
+        self.does_mail = is_pocl(device) and sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
+        self._table, self._mail = [_IDLE.numbers()], self._nothing
+        self._counters = paged_zeros(2 + 2 * self.threads, _COUNTER)
+        self._team_buffer = self._wrap(self._counters.view(np.int32), cl.mem_flags.READ_WRITE)
+        self._cores = self._copy(np.array(machine.core_numbers(_PROCESSORS), np.int32))
         self._clock = np.zeros(3, np.int64)  # ticks in all, copying mail, and waiting for it
         self._clock_buffer = cl.Buffer(self._context, cl.mem_flags.COPY_HOST_PTR, hostbuf=self._clock)
-        self.does_mail = is_pocl(device) and sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
-        self._compile()
+        self._compile(numbered=0)
 
-    def _compile(self) -> None:
+    def _compile(self, numbered: int) -> None:
         """One kernel runs all programs. It is compiled again if one of them brings a formula that it lacks."""
-        device, self._compiled = self._device, self._formulas_wanted()
-        matmuls = ["cpu_bf16.cl", "cpu_matmul.cl"] if self.rounds else ["cpu_matmul.cl"]
-        if self.skips_zeros:
-            matmuls += ["cpu_zeros.cl", "cpu_sparse.cl"]
+        shape, device, wants = self.shape, self._device, self._encoder.wants
+        defines = {
+            "WIDTH": shape.width,
+            "PANEL": shape.panel,
+            "SKIPS_ZEROS": shape.skips_zeros,
+            "MOST_PANELS": shape.sparse_panels,
+            "HAS_BF16": self._can_pair,
+            "NATIVE": is_pocl(device),
+            "LINUX": sys.platform == "linux",
+            "AMD": "AMD" in device.vendor,
+            "LINE": LINE,
+            "RUN_GROUP": RUN_GROUP,
+            "LINE_INTS": COUNTER_INTS,
+            "DOUBLE": self.dtype == np.float64,
+        }
+        family = program_source(cpu_text(shape, rounds=True), defines, Formulas(), Wants(tensors=True))
+        wanted = cpu_variants.Variant(wants, self.rounds, program_source("", defines, self.formulas, Wants()))
+
+        def source() -> str:
+            return self._source(cpu_text(shape, self.rounds), wants, BF16=self.rounds, **defines)
+
+        variant = cpu_variants.chosen(device, family, wanted, numbered, source)
+        self._compiled = self._encoder.wants = variant.wants._replace(trains=wants.trains)
         self._kernels.clear()
         self._renew_tables()
-        self._build(
-            kernel_text(
-                "cpu_vectors.cl", *matmuls, "cpu_pooled.cl", "cpu_rows.cl", "cpu_team.cl", "cpu_mail.cl", "cpu.cl"
-            ),
-            self._first_launch,
-            WIDTH=self._shape.width,
-            PANEL=self._shape.panel,
-            SKIPS_ZEROS=self.skips_zeros,
-            MOST_PANELS=self._shape.sparse_panels,
-            BF16=self.rounds,
-            HAS_BF16=self.has_bf16,
-            NATIVE=is_pocl(device),
-            LINUX=sys.platform == "linux",
-            AMD="AMD" in device.vendor,
-            LINE=LINE,
-            RUN_GROUP=RUN_GROUP,
-            LINE_INTS=COUNTER_INTS,
-        )
-
-    def _formulas_wanted(self) -> tuple[int, bool]:
-        return len(self._encoder.activations), self._encoder.tensors
+        self._build(variant.source, self._first_launch)
 
     def _first_launch(self, kernel: cl.Kernel) -> None:
         self._kernel = kernel
-        for index, buffer in enumerate([self._team_buffer, self._mail, self._clock_buffer], 6):
+        for index, buffer in {6: self._team_buffer, 7: self._mail, 8: self._clock_buffer, 10: self._cores}.items():
             kernel.set_arg(index, buffer)
-        self._program(range(0), 1, 1)(0, 0, 0, 0)
+        self._launch(_Bound(0, 1), 1, 0, 0, 0, 0)
 
     def panels(self, inputs: int, width: int, batch: int) -> list[Panel]:
-        return self._shape.panels(inputs, width, batch)
+        panels = best_panels(width, batch, self._sharers(inputs, width, batch), self.shape)
+        return [Panel(len(panel), round_up(len(panel), self.shape.width)) for panel in panels]
 
     def serving_panels(self, inputs: int, width: int, batch: int) -> list[Panel]:
-        return self._shape.serving_panels(inputs, width, batch)
+        """A lone sample wants long rows."""
+        if batch > 1:
+            return self.panels(inputs, width, batch)
+        shares = even_parts(range(width), self._sharers(inputs, width, 1), self.shape.line)
+        return [Panel(len(share), round_up(len(share), LINE)) for share in shares]
 
-    def relay_parts(self, network: Network, batch: int, filled: float) -> int:
-        shape = self._shape
-        return min(4, shape.profile.relayed_from // shape.width) if shape.relays(network, batch, filled) else 0
+    def _sharers(self, inputs: int, width: int, batch: int) -> int:
+        return layer_sharers((inputs + 1) * round_up(width, LINE), batch, self.shape)
 
-    def relaying_panels(self, width: int) -> list[Panel]:
-        return self._shape.panels_of(1, range(width))
-
-    def input_copies(self, inputs: int, panels: Sequence[Panel], batch: int) -> int:
-        """A thread gathers samples faster than it could fetch them from another. A large batch goes block by block."""
-        if batch * inputs > self._shape.profile.gathered_whole:
-            return 0
-        return self.threads if len({panel.thread for panel in panels}) > 1 else 1
+    def input_copies(self, inputs: int, width: int, batch: int) -> int:
+        """A few threads each gather for themselves, and a large batch block by block. Many share one gathering."""
+        threads, constants = self._sharers(inputs, width, batch), self.shape.profile
+        crews = best_crews(best_panels(width, batch, threads, self.shape), batch, threads, self.shape)
+        is_small = batch * inputs <= constants.gathered_whole
+        readers = members_of(crews) if is_small else len(crews)
+        if readers > constants.own_copies and batch * inputs <= _SHARED_BATCH:
+            return 1
+        return self.threads if is_small else 0
 
     def images_at_once(self, numbers: int) -> int:
-        return self.threads * max(1, self._shape.profile.left_block // numbers)
+        return self.threads * max(1, self.shape.profile.left_block // numbers)
 
     def allocate(self, arena: Arena) -> None:
-        self._planner = Planner(self._shape, self._encoder, arena, self.rounds)
+        self.planner = Planner(self.shape, self._encoder, arena, self.rounds, self.formulas.states)
         super().allocate(arena)
-        self._lines = []
+        self._table = [_IDLE.numbers()]
         self._arena = self._wrap(self.host, cl.mem_flags.READ_WRITE)
 
     def use_mail(self, window: Array) -> None:
@@ -122,40 +149,48 @@ class CpuDevice(OpenclDevice):
         return copying / max(total, 1), waiting / max(total, 1)
 
     def bind(self, todo: Sequence[Op], batch: int) -> Program:
-        lines, first = self._planner.plan(todo), len(self._lines)
-        self._lines += [line.numbers() for line in lines]
+        full = self._planned(todo, self.threads)
+        plans = {self.threads: full}
+
+        def alone(first_tick: int, end_tick: int, first_step: int, end_step: int) -> None:
+            self._launch(full, batch, first_tick, end_tick, first_step, end_step)
+
+        def together(first_tick: int, end_tick: int, first_step: int, end_step: int) -> None:
+            """If some threads fail to come, nothing has run, and those that came get a plan of their own."""
+            size = self._team.size
+            while True:
+                if size not in plans:
+                    plans[size] = self._planned(todo, size)
+                bound = plans[size]
+                self._counters.view(np.int32).fill(0)
+                began, busy = perf_counter(), process_time()
+                self._launch(bound, batch, first_tick, end_tick, first_step, end_step)
+                if end_tick - first_tick > _SHORT_LAUNCH:
+                    stalled = self._counters["stalled"][2 : 2 + 2 * bound.threads : 2].mean() / 100
+                    self._team.launched(bound.threads, perf_counter() - began, process_time() - busy, stalled)
+                size = int(self._counters["count"][1])
+                if bound.threads in (1, size):
+                    return
+
+        return alone if full.threads == 1 else together
+
+    def _planned(self, todo: Sequence[Op], threads: int) -> _Bound:
+        plan, first = self.planner.plan(todo, threads), len(self._table)
+        self._table += [entry.numbers() for entry in self.planner.table(plan)]
         self._renew_tables()
-        if self._compiled != self._formulas_wanted():
-            self._compile()
-        threads = 1 + max((line.thread for line in lines), default=0)
-        return self._program(range(first, len(self._lines)), batch, threads)
+        if self._compiled != self._encoder.wants:
+            self._compile(numbered=len(self._encoder.wants.activations))
+        return _Bound(first, len(plan.lists))
 
     def _set_arguments(self) -> None:
         if self._tables is None:
-            self._line_buffer = self._copy(np.array(self._lines or [[0]], np.int64))
-            self._kernel.set_arg(9, self._line_buffer)
+            self._table_buffer = self._copy(np.array(self._table, np.int64))
+            self._kernel.set_arg(9, self._table_buffer)
         super()._set_arguments()
 
-    def _program(self, lines: range, batch: int, threads: int) -> Program:
-        queue, launch = self._queue, cl.enqueue_nd_range_kernel
-        first, end = lines.start, lines.stop
-
-        def program(first_tick: int, end_tick: int, first_step: int, end_step: int) -> None:
-            if not self._arguments_set:
-                self._set_arguments()
-            ticks = pack_launch(first, end, batch, *self._pass, first_tick, end_tick, first_step, end_step, 0)
-            set_launch(self._kernel, ticks)
-            if threads == 1:
-                launch(queue, self._kernel, (1,), (1,))
-                queue.finish()
-            else:
-                self._launch_team(threads, end_tick - first_tick)
-
-        return program
-
-    def _launch_team(self, threads: int, ticks: int) -> None:
-        self._team_lines.fill(0)
-        # Short launches say nothing about the cores that a team would get.
-        with self._team if threads == self.threads and ticks > 4 else nullcontext():
-            cl.enqueue_nd_range_kernel(self._queue, self._kernel, (min(threads, self._team.size),), (1,))
-            self._queue.finish()
+    def _launch(self, bound: _Bound, batch: int, *ticks_and_steps: int) -> None:
+        if not self._arguments_set:
+            self._set_arguments()
+        set_launch(self._kernel, pack_launch(bound[0], 0, batch, *self._pass, *ticks_and_steps, 0))
+        cl.enqueue_nd_range_kernel(self._queue, self._kernel, (bound[1],), (1,))
+        self._queue.finish()

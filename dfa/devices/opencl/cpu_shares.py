@@ -1,147 +1,272 @@
-"""Shares operations among a CPU's threads.
+"""Shares a tick's operations among a CPU's threads, as tasks.
 
-A thread owns some panels of each weight matrix, which therefore stay in its cache. Where the batch
-outweighs the weights, threads take rows instead. Small operations stay on thread 0. In a small network, thread 1
-takes the whole first layer instead, and relays the batch to thread 0 in parts.
+All matmuls on some weights go to the same threads, so that the weights stay in those threads' caches. A layer too
+small for all threads gets some of them, and the next such layer gets others. Since DFA's updates wait for nothing but
+the error, those then run side by side.
 """
 
 from __future__ import annotations
 
 import math
-import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
-from dfa.basics.parts import LINE, ceil_div, even_parts, round_up
-from dfa.devices.memory import Panel
+import numpy as np
+
+from dfa.basics.parts import LINE, even_parts, round_up
+from dfa.devices.memory import Arena, Matrix, View
+from dfa.devices.opencl.cpu_crews import ROW_UNIT, Crew, best_crews, loads_of, members_of
+from dfa.devices.opencl.cpu_shape import CpuShape
 from dfa.devices.ops import (
     AddWinners,
-    Dropout,
+    Exchange,
     FinishWinners,
     Gather,
+    GatherImages,
     Matmul,
     Op,
+    Optimize,
+    Role,
     RowOp,
     Score,
 )
-from dfa.devices.profile import Profile
-from dfa.network import Network
 
-_TALLEST_TILE = 8
-Share = tuple[int, Op]
-"""A thread, and its part of an operation."""
+_SPARSE_WORK = 0.5
+"""Of a layer whose inputs are mostly zero, against a dense one: between 0.4 and 0.6 on MNIST."""
+_SHARES_IN_A_THREADS_WORK = 4
+"""Threads that already hold the weights share a matmul on this much less work than would call for another thread."""
+_MOST_PARTS = 4
+"""That a batch is handed on in."""
 
 
-@dataclass(frozen=True)
-class CpuShape:
-    width: int
-    """Lanes in a vector."""
-    panel: int
-    """Vectors across a register tile."""
-    line: int
-    """Numbers in a cache line."""
-    threads: int
-    profile: Profile
+@dataclass
+class Task:
+    """What one thread does without waiting for another."""
 
-    @staticmethod
-    def of(vector_bytes: int, itemsize: int, threads: int, profile: Profile) -> CpuShape:
-        # AVX2 has 16 registers. AVX-512 and NEON have 32.
-        return CpuShape(vector_bytes // itemsize, 2 if vector_bytes == 32 else 4, 64 // itemsize, threads, profile)
+    thread: int
+    ops: list[tuple[int, Op]]
+    """Each with its place in the tick."""
+
+
+@dataclass
+class _Layer:
+    """Some weights, and the threads that work on them."""
+
+    weights: Matrix
+    number: int
+    rows: int = 0
+    """That they multiply in a tick."""
+    is_sparse: bool = False
+    crews: list[Crew] = field(default_factory=list)
+    first_thread: int = 0
 
     @property
-    def skips_zeros(self) -> bool:
-        """AVX2 and AVX-512 find the zeros of a vector in one instruction. NEON does not."""
-        return self.line <= 2 * self.width
+    def size(self) -> float:
+        numbers = self.weights.rows * round_up(len(self.weights.whole.columns), LINE)
+        return numbers * _SPARSE_WORK if self.is_sparse else numbers
 
-    @property
-    def sparse_panels(self) -> int:
-        """Panels that the sparse matmul takes at once: their sums fit the registers, and 64 rows the L1 cache."""
-        return 7 if self.panel == 2 else 2
+    def work(self, shape: CpuShape) -> float:
+        return self.size * (self.rows + shape.profile.weight_work)
 
-    def sharers(self, work: int) -> int:
-        return max(1, min(self.threads, work // self.profile.work_a_thread))
 
-    def panels(self, inputs: int, width: int, batch: int) -> list[Panel]:
-        return [panel for thread, share in self._owned(inputs, width, batch) for panel in self.panels_of(thread, share)]
+def layer_sharers(size: float, rows: int, shape: CpuShape) -> int:
+    """The most threads that weights of this many numbers may get."""
+    work = size * (rows + shape.profile.weight_work)
+    return shape.sharers(work * _SHARES_IN_A_THREADS_WORK if shape.threads >= _SHARES_IN_A_THREADS_WORK else work)
 
-    def panels_of(self, thread: int, columns: range) -> list[Panel]:
-        return [Panel(len(panel), round_up(len(panel), self.width), thread) for panel in self.tiles(columns)]
 
-    def relays(self, network: Network, batch: int, filled: float) -> bool:
-        """When the later layers are too small to share, a second thread would idle through all of them."""
-        first, *later = (layer.inputs * round_up(layer.width, LINE) for layer in network.layers)
-        work = first * (min(1, 2 * filled) if self.skips_zeros else 1)
-        return (
-            self.threads == 2
-            and batch >= self.profile.relayed_from
-            and network.is_dense
-            and all(self.sharers(batch * size) == 1 for size in later)
-            and sum(later) / 2 < work < sum(later) * 2
-        )
-
-    def serving_panels(self, inputs: int, width: int, batch: int) -> list[Panel]:
-        """Sharing such weights costs nothing, so threads take a tall batch by rows. A lone sample wants long rows."""
-        if batch > 1:
-            return self.panels(inputs, width, batch if batch < self.profile.served_by_rows else sys.maxsize)
-        return [
-            Panel(len(share), round_up(len(share), LINE), thread) for thread, share in self._owned(inputs, width, 1)
+class Sharing:
+    def __init__(self, ops: Sequence[Op], shape: CpuShape) -> None:
+        self._shape, self._layers = shape, _layers_of(ops)
+        self._deal_layers()
+        stepped = [op for op in ops if isinstance(op, Matmul) and isinstance(op.finish, Optimize)]
+        numbers = sum(math.prod(view.shape) for op in stepped for view in op.writes())
+        self._overflows = numbers > shape.profile.cached_weights * shape.threads
+        self._first_thread, self._crew, self._layer_number = 0, 1, 0
+        """Of the latest layer. Other operations follow it there."""
+        self._open: dict[range, Task] = {}
+        """By their columns: the tasks that the next matmul might join."""
+        self._copies: dict[tuple[Matrix, int], Matrix] = {}
+        self.tasks: list[Task] = []
+        own_gathers = [op for op in ops if isinstance(op, Gather) and op.out.matrix.copies > 1]
+        others = [op for op in ops if not any(op is gather for gather in own_gathers)]
+        others.sort(key=lambda op: not isinstance(op, Gather | GatherImages))  # they need nothing
+        for place, op in enumerate(self._in_parts(others), 1):
+            self._add(place, op)
+        self.tasks[:0] = [
+            Task(thread, [(0, replace(op, out=self._own(op.out, thread)))])
+            for op in own_gathers
+            for matrix, thread in list(self._copies)
+            if matrix is op.out.matrix
         ]
 
-    def _owned(self, inputs: int, width: int, batch: int) -> Iterator[tuple[int, range]]:
-        """Each thread's columns. Thread 0 has odd jobs too, so it gets one of the smaller shares."""
-        threads = self.sharers((batch + self.profile.weight_work) * inputs * width)
-        most = max(1, min(ceil_div(width, self.line), threads * width // batch))
-        busy = self.profile.busy_threads * threads
-        owners = max(count for count in range(1, min(threads, most) + 1) if threads - threads % count >= busy)
-        return zip(reversed(range(owners)), even_parts(range(width), owners, self.line), strict=True)
+    def _deal_layers(self) -> None:
+        """A layer goes to the least busy threads. But a run of small ones stays on a thread until it has its share."""
+        shape, layers = self._shape, list(self._layers.values())
+        counts = self._wanted_threads(layers)
+        fair = sum(layer.work(shape) for layer, count in zip(layers, counts, strict=True) if count == 1) / shape.threads
+        loads, first, run = np.zeros(shape.threads), 0, 0.0
+        for layer, count in zip(layers, counts, strict=True):
+            layer.crews = best_crews(_panels(layer.weights.whole, layer.rows, shape), layer.rows, count, shape)
+            own = np.zeros(shape.threads)
+            own[: members_of(layer.crews)] = loads_of(layer.crews, layer.rows, shape)
+            own *= layer.work(shape) / own.sum()
+            has_its_share = run + layer.work(shape) / 2 > fair and run > 2 * shape.profile.work_a_thread
+            if count > 1 or not run or has_its_share:
+                starts = np.roll(np.arange(shape.threads), -first)
+                overlaps = loads[np.add.outer(starts, np.arange(shape.threads)) % shape.threads] @ own
+                first, run = int(starts[overlaps.round().argmin()]), 0.0
+            layer.first_thread, run = first, run + layer.work(shape) if count == 1 else 0.0
+            loads += np.roll(own, first)
 
-    def tiles(self, columns: range) -> list[range]:
-        return even_parts(columns, ceil_div(len(columns), self.panel * self.width), self.width)
+    def _wanted_threads(self, layers: Sequence[_Layer]) -> list[int]:
+        shape, counts = self._shape, list[int]()
+        for layer in layers:
+            count = shape.sharers(layer.work(shape))
+            if counts and counts[-1] >= _SHARES_IN_A_THREADS_WORK:  # its inputs must cross between cores anyway
+                count = max(count, min(counts[-1], shape.sharers(layer.work(shape) * _SHARES_IN_A_THREADS_WORK)))
+            counts.append(count)
+        return [min(counts[0], shape.threads - 1), *[1] * (len(layers) - 1)] if self._hands_on(layers) else counts
+
+    def _hands_on(self, layers: Sequence[_Layer]) -> bool:
+        """Whether the later layers are too small to share, yet enough to keep one thread from the first."""
+        shape = self._shape
+        if shape.threads == 1 or len(layers) < 2 or layers[0].rows < shape.profile.handed_on_from:
+            return False
+        first, *later = layers
+        rest = sum(layer.size for layer in later)
+        are_small = all(shape.sharers(layer.size * layer.rows) == 1 for layer in later)
+        return are_small and rest / 2 < first.size < 2 * rest * (shape.threads - 1)
+
+    def _in_parts(self, ops: Sequence[Op]) -> Iterator[Op]:
+        """Where a lone thread takes the batch over from others, it can start on one part while they make the next."""
+        shape, layers = self._shape, self._layers.values()
+        batch = min((layer.rows for layer in layers), default=0)
+        changes_hands = any(
+            members_of(after.crews) == 1
+            and members_of(before.crews) < shape.threads
+            and after.first_thread != before.first_thread
+            for before, after in pairwise(layers)
+        )
+        parts = min(_MOST_PARTS, shape.profile.handed_on_from // shape.width)
+        shares = even_parts(range(batch), parts, shape.width)
+        for op in ops:
+            if not changes_hands or batch < shape.profile.handed_on_from:
+                yield op
+            elif isinstance(op, Matmul) and op.role == Role.FORWARD and op.out.shape[0] == batch:
+                yield from (op.cut(share, None) for share in shares)
+            elif isinstance(op, RowOp) and not isinstance(op, Gather) and len(op.samples) == batch:
+                yield from map(op.part, shares)
+            else:
+                yield op
+
+    def _add(self, place: int, op: Op) -> None:
+        if not isinstance(op, Matmul):
+            self._open = {}
+            for turn, parts in enumerate(_parts(op, self._shape, self._crew)):
+                thread = 0 if isinstance(op, Exchange) else self._thread(turn)  # thread 0 keeps account of mail
+                self.tasks += [Task(thread, [(place, part)]) for part in parts]
+            return
+        was_open, self._open = self._open, {}
+        for columns, members in self._crews(op):
+            whole = op.cut(None, columns)
+            work = math.prod(whole.a.shape) * round_up(len(columns), LINE) * _SHARES_IN_A_THREADS_WORK
+            rows = even_parts(range(whole.out.shape[0]), min(len(members), self._shape.sharers(work)), ROW_UNIT)
+            # Members take turns, layer by layer, at the work that is too small to share.
+            turn = self._layer_number % len(members) if len(rows) < len(members) and op.role < Role.SHIFT else 0
+            for member, some in zip([*members[turn:], *members[:turn]], rows, strict=False):
+                thread = self._thread(member)
+                part = replace(whole.cut(some, None), a=self._own(whole.a.cut(some), thread))
+                task = was_open.get(columns) if len(members) == 1 else None
+                if task and task.thread == thread and self._may_join(task, part):
+                    task.ops.append((place, part))
+                else:
+                    self.tasks.append(task := Task(thread, [(place, part)]))
+                if len(members) == 1:
+                    self._open[columns] = task
+
+    def _thread(self, member: int) -> int:
+        return (self._first_thread + member) % self._shape.threads
+
+    def _crews(self, op: Matmul) -> list[Crew]:
+        rows, depth = op.a.shape
+        if op.weights and (layer := self._layers.get(op.weights)):
+            self._first_thread, self._crew = layer.first_thread, len(layer.crews[0].members)
+            self._layer_number = layer.number
+            if _edges(op.panelled) == _edges(op.weights.whole):
+                return layer.crews
+        threads = self._shape.sharers(rows * depth * round_up(op.out.shape[1], LINE))
+        return best_crews(_panels(op.panelled, rows, self._shape), rows, threads, self._shape)
+
+    def _own(self, view: View, thread: int) -> View:
+        """A thread gathers a small batch faster than it could fetch it from another."""
+        if view.matrix.copies <= 1:
+            return view
+        if (view.matrix, thread) not in self._copies:
+            self._copies[view.matrix, thread] = Arena.copy_of(view.matrix, thread)
+        return view._replace(matrix=self._copies[view.matrix, thread])
+
+    def _may_join(self, task: Task, op: Matmul) -> bool:
+        """Weights too large for the cache go through their δ, their step and the next forward pass together."""
+        members = [member for _, member in task.ops if isinstance(member, Matmul)]
+        return (self._overflows or op.role == Role.SHIFT) and all(_may_follow(member, op) for member in members)
 
 
-def gathers_own_batch(op: Op) -> bool:
-    """Whether each thread that reads the batch gathers one for itself."""
-    return isinstance(op, Gather) and (op.out.matrix.copies > 1 or op.out.matrix.strips[0].thread > 0)
+def _layers_of(ops: Sequence[Op]) -> dict[Matrix, _Layer]:
+    """In the order of the forward pass."""
+    layers: dict[Matrix, _Layer] = {}
+    matmuls = [(op, op.weights) for op in ops if isinstance(op, Matmul) and op.weights]
+    for op, weights in matmuls:
+        if op.role == Role.FORWARD:
+            layers.setdefault(weights, _Layer(weights, len(layers))).rows += op.a.shape[0]
+    for op, weights in matmuls:
+        if op.role == Role.GRADIENT:  # a program between two messages may hold only updates
+            layer = layers.setdefault(weights, _Layer(weights, len(layers)))
+            layer.rows = max(layer.rows, op.a.shape[1])
+        if op.role == Role.SHIFT and weights in layers:
+            layers[weights].is_sparse = True
+    return layers
 
 
-def shares(op: Op, shape: CpuShape) -> list[Share]:
+def _edges(view: View) -> list[range]:
+    return [strip.columns for strip in view.strips()]
+
+
+def _panels(view: View, rows: int, shape: CpuShape) -> tuple[range, ...]:
+    """A lone sample takes any width at once."""
+    return tuple(_edges(view) if rows == 1 else (tile for strip in _edges(view) for tile in shape.tiles(strip)))
+
+
+def _parts(op: Op, shape: CpuShape, crew: int) -> list[list[Op]]:
+    """Of anything but a matmul: those of each thread that it is worth. `crew` threads made the last rows."""
     match op:
-        case Matmul():
-            return list(_matmul_shares(op, shape))
-        case Gather() if gathers_own_batch(op):
-            return [(op.out.matrix.strips[0].thread + copy, op) for copy in range(op.out.matrix.copies)]
-        case Dropout() if any(strip.thread for strip in op.slope.matrix.strips):
-            return [(next(op.slope.strips()).thread, op)]
         case AddWinners():
             threads = shape.sharers(math.prod(op.delta.shape) * op.patches.shape[1])
-            return [
-                (thread, op.part(share)) for thread, share in enumerate(even_parts(range(len(op.sums.rows)), threads))
-            ]
+            return [[op.part(share)] for share in even_parts(range(len(op.sums.rows)), threads)]
         case FinishWinners():
-            parts = even_parts(
-                range(len(op.out.rows)), shape.sharers(math.prod(op.out.shape) * shape.profile.finish_work)
-            )
-            return [
-                (thread, op.cut(rows, strip.columns)) for thread, rows in enumerate(parts) for strip in op.out.strips()
-            ]
+            threads = shape.sharers(math.prod(op.out.shape) * shape.profile.finish_work)
+            shares = even_parts(range(len(op.out.rows)), threads)
+            return [[op.cut(rows, columns) for columns in _edges(op.out)] for rows in shares]
         case RowOp():
-            rows, columns = max((view.shape for view in op.reads() + op.writes()), key=math.prod)
+            rows, columns = max((view.shape for view in op.reads() + op.writes() if not view.shared), key=math.prod)
             work = shape.profile.score_work if isinstance(op, Score) else shape.profile.entry_work
-            threads = shape.sharers(rows * round_up(columns, LINE) * work)
-            unit = _TALLEST_TILE if rows == len(op.samples) else 1
-            return [
-                (thread, op.part(share))
-                for thread, share in enumerate(even_parts(range(len(op.samples)), threads, unit))
-            ]
-    return [(0, op)]
+            unit = shape.width if isinstance(op, Score) else ROW_UNIT if rows == len(op.samples) else 1
+            threads = max(shape.sharers(rows * round_up(columns, LINE) * work), crew if isinstance(op, Score) else 1)
+            shares = even_parts(range(len(op.samples)), threads, unit)
+            return [[op.part(share)] for share in shares] if len(shares) > 1 else [[op]]
+    return [[op]]
 
 
-def _matmul_shares(op: Matmul, shape: CpuShape) -> Iterator[Share]:
-    rows, columns = op.out.shape
-    owned: dict[int, range] = {}
-    for strip in op.panelled.strips():
-        owned[strip.thread] = range(owned.get(strip.thread, strip.columns).start, strip.columns.stop)
-    threads = shape.sharers(rows * op.a.shape[1] * round_up(columns, LINE)) if 0 in owned else 1
-    for owner, panels in owned.items():
-        for turn, share in enumerate(even_parts(range(rows), max(1, threads // len(owned)), _TALLEST_TILE)):
-            yield turn * len(owned) + owner, op.cut(share, panels)
+def _may_follow(first: Matmul, second: Matmul) -> bool:
+    """Whether the second can do each block of the weights as soon as the first has."""
+    if not first.weights or first.weights is not second.weights or _edges(first.panelled) != _edges(second.panelled):
+        return False
+    is_bias = first.role == second.role == Role.GRADIENT and first.a.shape[0] == 1
+    if first.role == Role.SHIFT or (first.role >= second.role and not is_bias):  # a bias must be whole to start from
+        return False
+    # A left-hand matrix is read whole for each panel, and a forward pass leaves partial sums in `out` from its start.
+    needs_whole = any(second.a.matrix is view.matrix for view in first.writes())
+    return not needs_whole and (
+        second.role != Role.FORWARD or second.out.matrix not in (first.a.matrix, first.b.matrix)
+    )

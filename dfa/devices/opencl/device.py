@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from dfa.basics.arrays import Array
 from dfa.devices.base import Device
 from dfa.devices.memory import Arena
-from dfa.devices.opencl.encoder import Encoder
+from dfa.devices.opencl.encoder import Encoder, Wants
 from dfa.devices.opencl.kernel_cache import launch_first
 from dfa.devices.opencl.offsets import Tables
 from dfa.devices.opencl.runtime import cl, context_of, describe
@@ -33,7 +33,7 @@ class OpenclDevice(Device):
         self._device = device
         self._context = context_of(device)
         self._queue = cl.CommandQueue(self._context)
-        self._encoder = Encoder(formulas.activations, formulas.for_tensors)
+        self._encoder = Encoder(formulas, self.dtype)
         self._nothing = self._copy(np.zeros(64, np.int64))
         self._arena = self._inputs = self._targets = self._order = self._nothing
         self._pass = 0, 0, 0, False
@@ -66,15 +66,17 @@ class OpenclDevice(Device):
     def finish(self) -> None:
         self._queue.finish()
 
-    def _build(self, text: str, first_launch: Callable[[cl.Kernel], None], **defines: int) -> None:
-        """Hands the text's kernel, `run`, to `first_launch`."""
+    def _source(self, text: str, wants: Wants, **defines: int) -> str:
+        return program_source(text, {**defines, "DOUBLE": self.dtype == np.float64}, self.formulas, wants)
+
+    def _build(self, source: str, first_launch: Callable[[cl.Kernel], None]) -> None:
+        """Hands the program's kernel, `run`, to `first_launch`."""
 
         def launch(program: cl.Program) -> None:
             self._kernels.append(cl.Kernel(program, "run"))
             self._arguments_set = False
             first_launch(self._kernels[-1])
 
-        source = program_source(text, {**defines, "DOUBLE": self.dtype == np.float64}, self.formulas, self._encoder)
         launch_first(self._context, source, launch)
 
     def _renew_tables(self) -> None:

@@ -1,7 +1,10 @@
 """Turns operations into records, and collects what those refer to: offset tables, and formulas to compile."""
 
 import math
-from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
 
 from dfa.basics.parts import LINE
 from dfa.devices import ops
@@ -11,6 +14,7 @@ from dfa.devices.opencl.offsets import Tables, offsets, runs
 from dfa.devices.opencl.records import Ending, Finish, Input, Operand, Picture, Record
 from dfa.formulas.activations import BUILT_IN
 from dfa.formulas.stored import Formula
+from dfa.formulas.traced import Formulas
 from dfa.graph.images import Pooling
 
 FUNCTION_NAMES = list(ops.ELEMENTWISE_FUNCTIONS)
@@ -19,13 +23,28 @@ BASIC_FUNCTIONS = "copy", "add", "multiply"
 of = Operand.of
 
 
+class Wants(NamedTuple):
+    """What a program must be compiled with, besides the dense matmuls."""
+
+    activations: tuple[Formula, ...] = ()
+    """Records number them in this order. The first has the fastest epilogue."""
+    images: bool = False
+    tensors: bool = False
+    trains: bool = False
+    """Whether it scores, or steps weights."""
+
+
 class Encoder:
-    def __init__(self, activations: Sequence[Formula], tensors: bool = False) -> None:
-        self.activations, self.tensors = list(activations), tensors
-        """What a program must be compiled with. Records may add to both."""
+    def __init__(self, formulas: Formulas, dtype: DTypeLike) -> None:
+        activations = [*formulas.activations, BUILT_IN["identity"]] if formulas.images else formulas.activations
+        self.wants = Wants(tuple(dict.fromkeys(activations)), formulas.images, formulas.for_tensors, formulas.trains)
+        """Records may add to these."""
         self.tables = Tables()
+        self._smoothing = np.array(formulas.smoothing, dtype).view(f"i{np.dtype(dtype).itemsize}").tolist()
 
     def encode(self, op: ops.Op) -> Record:
+        if isinstance(op, ops.Pool | ops.Unpool | ops.AddWinners | ops.Permute):
+            self.wants = self.wants._replace(images=True)
         match op:
             case ops.Matmul():
                 return self.matmul(op)
@@ -38,8 +57,9 @@ class Encoder:
                     images, channels, op.samples.start, size, picture, of(out), of(scaling), of(moves)
                 )
             case ops.Score(outputs, error, scores):
-                width, first = len(error.columns), op.samples.start
-                return records.Score(*outputs.shape, width, first, of(outputs), of(error), of(scores))
+                self.wants = self.wants._replace(trains=True)
+                (kept, spread), views = self._smoothing, (of(outputs), of(error), of(scores))
+                return records.Score(*outputs.shape, len(error.columns), op.samples.start, kept, spread, *views)
             case ops.Dropout(out, slope, key, _, first_unit):
                 return records.Dropout(*out.shape, op.first_row, first_unit, op.dropped, of(out), of(slope), of(key))
             case ops.Pool(sums, out, slopes, winners, pooling):
@@ -65,7 +85,7 @@ class Encoder:
                 )
             case ops.Elementwise():
                 return self._elementwise(op)
-        self.tensors = True
+        self.wants = self.wants._replace(tensors=True)
         return _tensor_record(op)
 
     def matmul(self, op: ops.Matmul) -> records.Matmul:
@@ -99,14 +119,15 @@ class Encoder:
             case ops.Scale():
                 return Ending(of(out), Finish.SCALE)
             case ops.Optimize(state, factors):
+                self.wants = self.wants._replace(trains=True)
                 spacing = of(state[0]).offset - of(out).offset if state else 0
                 return Ending(of(out), Finish.OPTIMIZE, side=of(factors), state_spacing=spacing)
         return Ending(of(out))
 
     def _activation(self, formula: Formula) -> int:
-        if formula not in self.activations:
-            self.activations.append(formula)
-        return self.activations.index(formula)
+        if formula not in self.wants.activations:
+            self.wants = self.wants._replace(activations=(*self.wants.activations, formula))
+        return self.wants.activations.index(formula)
 
     def _add_winners(self, op: ops.AddWinners) -> records.AddWinners:
         starts, places = self.tables.find(runs, op.patches.matrix)
@@ -125,7 +146,8 @@ class Encoder:
         )
 
     def _elementwise(self, op: ops.Elementwise) -> records.Elementwise:
-        self.tensors |= op.function not in BASIC_FUNCTIONS
+        if op.function not in BASIC_FUNCTIONS:
+            self.wants = self.wants._replace(tensors=True)
         # The kernel reads three inputs, so the last stands in for any that the function lacks.
         a, b, c = (_input(view, op) for view in (*op.inputs, op.inputs[-1], op.inputs[-1])[:3])
         function = FUNCTION_NAMES.index(op.function)

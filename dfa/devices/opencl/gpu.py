@@ -99,7 +99,7 @@ class GpuDevice(OpenclDevice):
             programs[0](0, 1, 0, 0)
 
         with compiling_many_barriers():
-            self._build(plan_source(plan, self.gpu), first_launch, **defines)
+            self._build(self._source(plan_source(plan, self.gpu), self._encoder.wants, **defines), first_launch)
         return programs[0]
 
     def _replaying(self, kernel: cl.Kernel, plan: Plan, batch: int) -> StagedProgram:

@@ -17,7 +17,7 @@ from dfa.devices.opencl.gpu_costs import ENTRIES, MEETING, job_time
 from dfa.devices.opencl.gpu_layout import RUN, Addressing, Product, dense_addressing, product_of
 from dfa.devices.opencl.gpu_stages import Chain, Node, stages
 from dfa.devices.opencl.gpu_tiles import WARP, Gpu, Tile, adding_tiles, row_tiles, tiles_for
-from dfa.devices.opencl.records import EntryRecord, Finish, ImageRecord
+from dfa.devices.opencl.records import Finish, ImageRecord, MatrixRecord
 
 GATHERED_AT_ONCE = 8
 """Inputs that a work-item reads before it writes any."""
@@ -34,7 +34,7 @@ class MatmulRoutine(NamedTuple):
 
 class RecordRoutine(NamedTuple):
     kind: type
-    record: EntryRecord | ImageRecord
+    record: MatrixRecord | ImageRecord
     """With no offsets."""
     job_size: int
     """Entries, or samples to score."""
@@ -91,7 +91,7 @@ class Planner:
 
     def __init__(self, gpu: Gpu, encoder: Encoder) -> None:
         self._gpu, self._encoder = gpu, encoder
-        self._records: dict[ops.Op, EntryRecord | ImageRecord] = {}
+        self._records: dict[ops.Op, MatrixRecord | ImageRecord] = {}
         self._offsets: dict[ops.Op, tuple[int, ...]] = {}
         self._products: dict[ops.Op, Product] = {}
         self._scratch = 0
@@ -121,7 +121,7 @@ class Planner:
 
     def _record_node(self, op: ops.Op) -> Node:
         record = self._encoder.encode(op)
-        assert isinstance(record, EntryRecord | ImageRecord)
+        assert isinstance(record, MatrixRecord | ImageRecord)
         offsets = [operand.offset for _, operand in records.operands_of(record)]
         self._records[op] = records.without_offsets(record)
         self._offsets[op] = (*offsets, *[0] * (MOST_OPERANDS - len(offsets)))
@@ -205,7 +205,7 @@ class Planner:
         ]
 
 
-def _entries(record: EntryRecord | ImageRecord) -> tuple[int, int]:
+def _entries(record: MatrixRecord | ImageRecord) -> tuple[int, int]:
     """Rows and columns of what one work-item does at a time."""
     if not isinstance(record, ImageRecord):
         return record.rows, record.columns
@@ -213,7 +213,7 @@ def _entries(record: EntryRecord | ImageRecord) -> tuple[int, int]:
     return cells, 1 if isinstance(record, records.GatherImages) else record.channels
 
 
-def _independent_rows(record: EntryRecord | ImageRecord) -> int:
+def _independent_rows(record: MatrixRecord | ImageRecord) -> int:
     """Its rows, if each reads just the same row of its inputs. Otherwise 0."""
     if isinstance(record, records.Gather | records.Score | records.Dropout | records.Elementwise):
         return record.rows

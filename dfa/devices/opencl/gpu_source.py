@@ -7,7 +7,7 @@ from dfa.basics.parts import ceil_div
 from dfa.devices.opencl.gpu_plan import GATHERED_AT_ONCE, Call, MatmulRoutine, Plan, RecordRoutine, Work, part_size
 from dfa.devices.opencl.gpu_tiles import WARP, Gpu, Method
 from dfa.devices.opencl.records import c_name, operands_of
-from dfa.devices.opencl.source import kernel_text
+from dfa.devices.opencl.source import defines_of, instance, kernel_text
 
 Routine = MatmulRoutine | RecordRoutine
 _SHARED = "gpu.cl", "gpu_team.cl", "gpu_matrix.cl", "gpu_products.cl", "gpu_entries.cl", "gpu_score.cl"
@@ -34,7 +34,7 @@ def plan_source(plan: Plan, gpu: Gpu) -> str:
         "TENSOR_CORES": gpu.tensor_cores,
     }
     constants |= {"ROOM": max([_SCORING_ROOM * gpu.group // 4, *rooms]), "LEAD_TICKS": plan.lead_ticks}
-    parts = [*_defines(constants), kernel_text(*_SHARED)]
+    parts = [*defines_of(constants), kernel_text(*_SHARED)]
     for routine, name in names.items():
         if isinstance(routine, MatmulRoutine):
             own = _matmul_constants(routine, gpu)
@@ -43,7 +43,7 @@ def plan_source(plan: Plan, gpu: Gpu) -> str:
             own = _record_constants(routine)
             template = kernel_text("gpu_record.cl")
         own |= {"NAME": name, "LINKAGE": "INLINE" if uses[routine] == 1 else "SHARED"}
-        parts += [*_defines(own), template, *(f"#undef {key}" for key in own)]
+        parts.append(instance(template, own))
     stages = [line for number, stage in enumerate(plan.stages) for line in _stage(number, stage, names)]
     return "\n".join([*parts, kernel_text("gpu_run.cl").replace("STAGES;", "\n".join(stages))])
 
@@ -110,13 +110,3 @@ def _matmul_constants(routine: MatmulRoutine, gpu: Gpu) -> dict[str, object]:
         "STATE_SPACING": product.state_spacing,
         "ROUNDED": product.rounded,
     }
-
-
-def _defines(constants: Mapping[str, object]) -> Iterator[str]:
-    return (f"#define {name} {_literal(value)}" for name, value in constants.items())
-
-
-def _literal(value: object) -> str:
-    if isinstance(value, tuple):
-        return "{" + ", ".join(map(_literal, value)) + "}"
-    return f"{value:d}" if isinstance(value, int) else str(value)

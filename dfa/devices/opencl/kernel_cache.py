@@ -52,8 +52,7 @@ def _from_disk(context: cl.Context, source: str, first_launch: FirstLaunch) -> c
     device = context.devices[0]
     if runtime.nvidia_generation(device):  # its driver has a cache that checks itself
         return _launched(runtime.build(context, source), first_launch)
-    identity = f"{runtime.describe(device)} {device.platform.version} {runtime.pocl_folder()} {source}"
-    path = _folder() / hashlib.sha256(identity.encode()).hexdigest()[:32]
+    path = _path(device, source)
     if not (seal := _intact(path)) or not seal.checksums:
         with _sole_compiler():
             seal = _intact(path)  # another job may have compiled it while this one waited
@@ -65,6 +64,30 @@ def _from_disk(context: cl.Context, source: str, first_launch: FirstLaunch) -> c
         _sweep_litter()
         return _launched(runtime.build(context, source, seal.option), first_launch)
     return _launched(runtime.build(context, path.with_suffix(".bin").read_bytes()), first_launch)
+
+
+def _path(device: cl.Device, text: str) -> Path:
+    """PoCL's version names the processor. From PoCL 4 on it is the same for its two devices, which share programs."""
+    target = f"{device.version} {device.driver_version}" if runtime.is_pocl(device) else runtime.describe(device)
+    identity = f"{target} {device.platform.version} {runtime.pocl_folder()} {text}"
+    return _folder() / hashlib.sha256(identity.encode()).hexdigest()[:32]
+
+
+def earlier_variants(device: cl.Device, family: str) -> list[Any]:
+    """What has been noted of the programs that differ from this text only in their formulas, the latest first."""
+    notes = []
+    for path in _folder().glob(f"{_path(device, family).name}-*.json"):
+        with suppress(OSError, ValueError):
+            text = path.read_bytes()
+            if path.stem.endswith(f"-{crc32(text)}"):
+                notes.append((path.stat().st_mtime, json.loads(text)))
+    return [note for _, note in sorted(notes, key=lambda pair: -pair[0])]
+
+
+def note_variant(device: cl.Device, family: str, note: object) -> None:
+    text = json.dumps(note).encode()
+    with suppress(OSError):
+        Path(f"{_path(device, family)}-{crc32(text)}.json").write_bytes(text)
 
 
 def _compile_on_pocl(

@@ -45,7 +45,11 @@ class Tables:
         """Where the two tables of `offsets` or `runs` start."""
         if (make, matrix) not in self._known:
             first, second = make(matrix)
-            self._known[make, matrix] = self._length, self._length + len(first)
-            self._arrays += first, second
-            self._length += len(first) + len(second)
+            self._known[make, matrix] = self.add(first), self.add(second)
         return self._known[make, matrix]
+
+    def add(self, numbers: Array) -> int:
+        """Returns where they start."""
+        self._arrays.append(numbers)
+        self._length += len(numbers)
+        return self._length - len(numbers)

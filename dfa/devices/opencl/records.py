@@ -136,6 +136,9 @@ class Score(NamedTuple):
     error_width: int
     """The columns, or twice as many if the rule has a signal of its own."""
     first_sample: int
+    kept: int
+    spread: int
+    """A target y counts as y × kept + spread. These are the bits of real numbers."""
     outputs: Operand
     error: Operand
     scores: Operand
@@ -248,9 +251,24 @@ class Exchange(NamedTuple):
     place: Operand
 
 
-class Barrier(NamedTuple):
-    unused: int = 0
-    """C has no empty struct."""
+class Worklist(NamedTuple):
+    """A CPU's program starts with one for each thread."""
+
+    first: int
+    length: int
+    """Of the thread's entries, counted from the program's start."""
+    tasks: int
+    """Of all threads, in one tick."""
+
+
+class Wait(NamedTuple):
+    pairs: int
+    threads: int
+    """Where the tables list the threads to wait for, each with its task. One below 1 is of the tick before."""
+
+
+class Done(NamedTuple):
+    task: int
 
 
 class Elementwise(NamedTuple):
@@ -302,24 +320,24 @@ class ScatterAdd(NamedTuple):
 
 
 ImageRecord = GatherImages | Pool | Unpool
-EntryRecord = Gather | Score | Dropout | Permute | Elementwise | Reduce | Take | ScatterAdd
+MatrixRecord = Gather | Score | Dropout | Permute | Elementwise | Reduce | Take | ScatterAdd
 """These have `rows` and `columns` of entries that a GPU can share out."""
+Control = Worklist | Wait | Done
 Record = (
-    Matmul | ImageRecord | EntryRecord | Sparse | AddWinners | FinishWinners | Transpose | Pair | Exchange | Barrier
+    Matmul | ImageRecord | MatrixRecord | Sparse | AddWinners | FinishWinners | Transpose | Pair | Exchange | Control
 )
 KINDS = {kind: number for number, kind in enumerate(get_args(Record))}
 
 
-class Line(NamedTuple):
+class Entry(NamedTuple):
     """Of a CPU's table."""
 
     record: Record
     lag: int = 0
-    thread: int = 0
 
     def numbers(self) -> list[int]:
-        found = [KINDS[type(self.record)], self.lag, self.thread, *_flat(self.record)]
-        return found + [0] * (LINE_LENGTH - len(found))
+        found = [KINDS[type(self.record)], self.lag, *_flat(self.record)]
+        return found + [0] * (ENTRY_LENGTH - len(found))
 
 
 def _flat(fields: tuple[Any, ...]) -> list[int]:
@@ -340,7 +358,7 @@ def _length(kind: type) -> int:
     return sum(map(_length, _parts(kind).values())) if issubclass(kind, tuple) else 1
 
 
-LINE_LENGTH = 3 + max(map(_length, KINDS))
+ENTRY_LENGTH = 2 + max(map(_length, KINDS))
 
 
 def operands_of(fields: Any, path: str = "") -> Iterator[tuple[str, Operand]]:
@@ -390,7 +408,7 @@ DECLARATIONS = "\n".join(
         "enum { " + ", ".join(c_name(kind).upper() for kind in KINDS) + " };",
         "enum { " + ", ".join(f"{member.name} = {member.value}" for member in Finish) + " };",
         *map(_struct, [Operand, Input, Picture, Ending, *KINDS]),
-        f"typedef struct {{ long kind, lag, thread, record[{LINE_LENGTH - 3}]; }} Line;",
+        f"typedef struct {{ long kind, lag, record[{ENTRY_LENGTH - 2}]; }} Entry;",
         "typedef struct { int " + ", ".join(LAUNCH_FIELDS) + "; } Launch;",
     ]
 )

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
-from dfa.devices.opencl.encoder import BASIC_FUNCTIONS, FUNCTION_NAMES, Encoder
+from dfa.devices.opencl.encoder import BASIC_FUNCTIONS, FUNCTION_NAMES, Wants
 from dfa.devices.opencl.records import DECLARATIONS
 from dfa.formulas.activations import BUILT_IN
 from dfa.formulas.expr import FUNCTIONS, Expr, ordered
@@ -15,26 +16,42 @@ _PACKAGE = Path(__file__).parents[2]
 KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
 
 
-def program_source(text: str, defines: Mapping[str, int], formulas: Formulas, encoder: Encoder) -> str:
+def program_source(text: str, defines: Mapping[str, int], formulas: Formulas, wants: Wants) -> str:
     """`text` with all that the CPU and GPU kernels share ahead of it."""
-    own = [index for index, formula in enumerate(encoder.activations) if formula not in BUILT_IN.values()]
     defines = {
         **defines,
         "STATES": formulas.states,
         "FACTORS": max(1, len(formulas.factors.outputs)),
-        "FASTEST_ACTIVATION": own[0] if own else 0,
+        "ACTIVATIONS": len(wants.activations),
+        "IMAGES": wants.images,
         "SOFTMAX": formulas.softmax,
         "RANKS_BY_SUMS": formulas.ranks_by_sums,
         "DENSE_TARGETS": formulas.dense_targets,
-        "TENSORS": encoder.tensors,
+        "TENSORS": wants.tensors,
     }
-    parts = [f"#define {name} {value:d}" for name, value in defines.items()]
+    parts = defines_of(defines)
     parts += [kernel_text("common.cl"), DECLARATIONS]
-    parts.append(_formulas(formulas, encoder.activations, double=bool(defines["DOUBLE"])))
-    parts.append(_tensor_functions(FUNCTION_NAMES if encoder.tensors else BASIC_FUNCTIONS))
+    parts.append(_formulas(formulas, wants.activations or [BUILT_IN["identity"]], double=bool(defines["DOUBLE"])))
+    parts.append(_tensor_functions(FUNCTION_NAMES if wants.tensors else BASIC_FUNCTIONS))
     return "\n".join([*parts, kernel_text("elements.cl", "images.cl", "tensors.cl"), text])
 
 
+def defines_of(constants: Mapping[str, object]) -> list[str]:
+    return [f"#define {name} {_literal(value)}" for name, value in constants.items()]
+
+
+def _literal(value: object) -> str:
+    if isinstance(value, tuple):
+        return "{" + ", ".join(map(_literal, value)) + "}"
+    return f"{value:d}" if isinstance(value, int) else str(value)
+
+
+def instance(template: str, constants: Mapping[str, object]) -> str:
+    """Kernel text that is repeated with other constants."""
+    return "\n".join([*defines_of(constants), template, *(f"#undef {name}" for name in constants)])
+
+
+@cache
 def kernel_text(*names: str) -> str:
     return "\n".join((KERNELS / name).read_text(encoding="utf-8") for name in names)
 

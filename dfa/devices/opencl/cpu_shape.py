@@ -1,0 +1,48 @@
+"""A CPU as the planner sees it: its register tiles, and its threads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dfa.basics.parts import ceil_div, even_parts
+from dfa.devices.profile import Profile
+
+LINE_BYTES = 64
+
+
+@dataclass(frozen=True)
+class CpuShape:
+    width: int
+    """Lanes in a vector."""
+    panel: int
+    """Vectors across a register tile."""
+    line: int
+    """Numbers in a cache line."""
+    threads: int
+    profile: Profile
+
+    @staticmethod
+    def of(vector_bytes: int, itemsize: int, threads: int, profile: Profile) -> CpuShape:
+        # AVX2 has 16 registers. AVX-512 and NEON have 32.
+        panel = 2 if vector_bytes == 32 else 4
+        return CpuShape(vector_bytes // itemsize, panel, LINE_BYTES // itemsize, threads, profile)
+
+    @property
+    def skips_zeros(self) -> bool:
+        """AVX2 and AVX-512 find the zeros of a vector in one instruction. NEON does not."""
+        return self.line <= 2 * self.width
+
+    @property
+    def sparse_panels(self) -> int:
+        """Panels that the sparse matmul takes at once: their sums fit the registers, and 64 rows the L1 cache."""
+        return 7 if self.panel == 2 else 2
+
+    def tile_rows(self, vectors: int) -> int:
+        """Of the tallest tile this wide that the registers hold."""
+        return 8 if 8 * vectors <= 6 * self.panel else 6
+
+    def sharers(self, work: float) -> int:
+        return max(1, min(self.threads, int(work // self.profile.work_a_thread)))
+
+    def tiles(self, columns: range) -> list[range]:
+        return even_parts(columns, ceil_div(len(columns), self.panel * self.width), self.width)
