@@ -14,14 +14,26 @@ from dfa.bench.commands import time_commands
 from dfa.bench.contestants import process
 from dfa.bench.contestants.base import Task
 from dfa.bench.race import OURS, CpuRaces, entries
-from dfa.bench.workloads import CONVOLUTIONAL, RULES, STANDARD, Workload, drawn, real_data, samples_for
+from dfa.bench.workloads import (
+    CONVOLUTIONAL,
+    DENSE,
+    RULES,
+    STANDARD,
+    UNSEEN_SEED,
+    Workload,
+    drawn,
+    real_data,
+    samples_for,
+)
 
-PARTS = ("standard", "drawn", "convolution", "sweeps", "commands", "pipeline")
+PARTS = ("standard", "dense", "runs", "convolution", "sweeps", "commands", "pipeline")
+RUN_EPOCHS, _RUN_FLOP = 3, 1e11
+"""A whole run has so many epochs, on as much of the data as takes this much arithmetic."""
 
 
 def run(path: Path, saved: dict[str, Any], parts: Sequence[str], request: Mapping[str, Any]) -> dict[str, Any]:
     versions = jobs.peer_versions("jax", "torch", "scikit-learn")
-    race = CpuRaces()
+    race, unseen = CpuRaces(), [*DENSE, *drawn(seed=UNSEEN_SEED)]
 
     def steps(workload: Workload, rules: Sequence[str]) -> dict[str, Any]:
         print("timing", workload, flush=True)
@@ -29,18 +41,34 @@ def run(path: Path, saved: dict[str, Any], parts: Sequence[str], request: Mappin
 
     measure: dict[str, Callable[[], Any]] = {
         "standard": lambda: [steps(workload, RULES) for workload in STANDARD],
-        "drawn": lambda: [steps(workload, ["dfa"]) for workload in drawn()],
+        "dense": lambda: [steps(workload, ["dfa"]) for workload in unseen],
+        "runs": lambda: [_whole_run(race, workload, request) for workload in unseen],
         "convolution": lambda: [steps(CONVOLUTIONAL, RULES)],
         "sweeps": lambda: _sweeps(race, *real_data(request["mnist"])),
         "commands": lambda: time_commands(request["mnist"]),
         "pipeline": lambda: _pipeline(request["mnist"]),
     }
-    result = saved | {"versions": versions}
+    result = {name: value for name, value in saved.items() if name in PARTS} | {"versions": versions}
     for part in parts:
         result[part] = measure[part]()
         race.processes.close()
         jobs.save_result(path, "peers", result)
     return result
+
+
+def _whole_run(race: CpuRaces, workload: Workload, sources: Mapping[str, str]) -> dict[str, Any]:
+    """The median of three rounds. `torch.compile` takes longer to compile than any of these runs, and is left out."""
+    images, labels = samples_for(workload, sources)
+    steps = min(len(labels) // workload.batch, max(10, int(_RUN_FLOP / RUN_EPOCHS / workload.flop("dfa"))))
+    rows = steps * workload.batch
+    task = Task(workload, "dfa", images[:rows], labels[:rows], RUN_EPOCHS, workload.rate)
+    every = entries("dfa")
+    field = [each for each in every if each.name in (OURS, "JAX", "PyTorch eager") and each.cores == every[0].cores]
+    times = np.median(
+        [[race.processes.call(entry, process.time_run, task) for entry in field] for _ in range(3)], axis=0
+    )
+    seconds = {entry.name: min(times[[each.name == entry.name for each in field]]) for entry in field}
+    return {"workload": str(workload), "samples": rows, "seconds": seconds}
 
 
 def _sweeps(race: CpuRaces, images: Array, labels: Array) -> dict[str, list[dict[str, Any]]]:

@@ -7,6 +7,7 @@ from typing import Any
 from dfa.bench import jobs
 from dfa.bench.commands import TARGET
 from dfa.bench.markdown import microseconds, table
+from dfa.bench.peers import RUN_EPOCHS
 from dfa.bench.race import ONE_CORE, OURS, lead
 
 Row = Mapping[str, Any]
@@ -23,8 +24,19 @@ def tables(result: Row) -> str:
         if ONE_CORE in rows[0]["step"]["dfa"]:
             parts += ["## One core: DFA", _one_core(rows)]
         parts += ["## Prediction: µs a call", _prediction(rows)] if "prediction" in rows[0] else []
-    if rows := result.get("drawn"):
-        parts += ["## Shapes drawn from seed 0: µs a DFA step", _steps(rows, "dfa")]
+    if rows := result.get("dense"):
+        parts += [
+            "## Dense data: µs a DFA step",
+            "Four networks on Fashion-MNIST, four on generated standardised tables, and twelve drawn shapes on random "
+            "bytes. Nothing was tuned on these.",
+            _steps(rows, "dfa"),
+        ]
+    if rows := result.get("runs"):
+        parts += [
+            f"## Dense data: seconds for a whole run of {RUN_EPOCHS} epochs",
+            "From arrays in memory, with the libraries imported. Ours is `dfa.fit`. JAX compiles for each network.",
+            _runs(rows),
+        ]
     if rows := result.get("convolution"):
         parts += [
             "## Convolution: µs a DFA step",
@@ -55,6 +67,21 @@ def _steps(rows: Sequence[Row], rule: str) -> str:
         header,
         [*map(cells, rows), *([["Geometric mean", *[""] * len(names), *means, "", ""]] if len(rows) > 1 else [])],
     )
+
+
+def _runs(rows: Sequence[Row]) -> str:
+    cells = [
+        [
+            row["workload"],
+            f"{row['samples']:,}",
+            *(f"{each:.2f}" for each in row["seconds"].values()),
+            f"**{lead(row['seconds']):.2f}x**",
+        ]
+        for row in rows
+    ]
+    names, mean = list(rows[0]["seconds"]), geometric_mean(lead(row["seconds"]) for row in rows)
+    last = ["Geometric mean", "", *[""] * len(names), f"{mean:.2f}x"]
+    return table(["Network, batch, optimizer", "Samples", *names, "Lead"], [*cells, last])
 
 
 def _one_core(rows: Sequence[Row]) -> str:

@@ -73,6 +73,20 @@ STANDARD = (
     Workload((3072, 1500, 1000, 10), 128, "sgd", "cifar10"),
 )
 
+DENSE = (
+    Workload((784, 256, 128, 10), 64, "adam", "fashion-mnist"),
+    Workload((784, 300, 100, 10), 50, "sgd", "fashion-mnist"),
+    Workload((784, 500, 500, 10), 128, "adam", "fashion-mnist"),
+    Workload((784, 1200, 10), 256, "sgd", "fashion-mnist"),
+    Workload((13, 100, 50, 30, 2), 32, "adam", "table"),
+    Workload((54, 256, 128, 7), 256, "adam", "table"),
+    Workload((28, 300, 300, 300, 2), 128, "adam", "table"),
+    Workload((561, 200, 6), 200, "adam", "table"),
+)
+"""Half of Fashion-MNIST's pixels are not zero, and all of a table's numbers."""
+UNSEEN_SEED = 1
+"""The kernels and the planner are tuned on the shapes that seed 0 draws, and judged on these."""
+
 
 def drawn(count: int = 12, seed: int = 0) -> list[Workload]:
     """Shapes that nobody chose: 1 to 4 hidden layers, with sizes uniform on a log scale."""
@@ -93,7 +107,9 @@ def drawn(count: int = 12, seed: int = 0) -> list[Workload]:
 
 def samples_for(workload: Workload, sources: Mapping[str, str]) -> tuple[Array, Array]:
     """Images and labels. `sources` may say where a data set is."""
-    return _random(workload) if workload.data == "random" else real_data(sources.get(workload.data, workload.data))
+    if workload.data in ("random", "table"):
+        return _random(workload)
+    return real_data(sources.get(workload.data.replace("-", "_"), workload.data))
 
 
 @cache
@@ -107,4 +123,7 @@ def real_data(source: str) -> tuple[Array, Array]:
 
 def _random(workload: Workload) -> tuple[Array, Array]:
     random, rows = np.random.default_rng(0), min(4000 * workload.batch, 50_000_000 // workload.sizes[0], 100_000)
+    if workload.data == "table":  # standardised already, with classes that a network can learn
+        inputs = random.standard_normal((rows, workload.sizes[0]), np.float32)
+        return inputs, (inputs @ random.standard_normal((workload.sizes[0], workload.sizes[-1]))).argmax(axis=1)
     return random.integers(0, 256, (rows, workload.sizes[0]), np.uint8), random.integers(0, workload.sizes[-1], rows)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import re
@@ -18,6 +20,10 @@ from dfa.parallel.launcher import launched_rank, prepare_libraries, under_launch
 
 if TYPE_CHECKING:
     from dfa.parallel.world import World
+
+
+_OBJECTS_A_COLLECTION = 100_000
+"""At Python's 700, a tenth of a command's start goes on looking for garbage among its imports."""
 
 
 class Parser(argparse.ArgumentParser):
@@ -43,6 +49,8 @@ class Parser(argparse.ArgumentParser):
 
 def run_command(main: Callable[[World], None]) -> None:
     prepare_libraries()
+    gc.set_threshold(_OBJECTS_A_COLLECTION)
+    atexit.register(gc.freeze)  # or the interpreter would spend 20 ms looking for garbage as it ends
     if sys.stdout is None:  # it was closed, as by >&-
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     elif under_launcher() and launched_rank() == 0:

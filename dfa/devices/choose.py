@@ -80,7 +80,6 @@ def _open_opencl(
 ) -> Device:
     from dfa.devices.opencl import runtime
     from dfa.devices.opencl.cpu import CpuDevice
-    from dfa.devices.opencl.gpu import GpuDevice
 
     # PoCL's pool cannot grow, so a program that may fit a larger network later gets all of its cores.
     pool = threads if world.sole_run else max(threads, world.own_cores)
@@ -95,6 +94,8 @@ def _open_opencl(
         device: Device
         try:
             if runtime.is_gpu(candidate) if settings.kernels == "auto" else settings.kernels == "gpu":
+                from dfa.devices.opencl.gpu import GpuDevice
+
                 device = GpuDevice(candidate, formulas, settings.precision)
                 try_matmuls(device)
             else:

@@ -394,8 +394,8 @@ class Exchange(Op):
     ring: Ring
     reader: int | None
     """Which of the ring's readers this is. None sends."""
-    crowded: bool
-    """Whether the ranks outnumber the cores."""
+    ranks_a_core: int
+    """On this host, rounded up."""
     READ = ("place",)
 
     def writes(self) -> list[View]:

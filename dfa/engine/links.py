@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from dfa.basics.parts import round_up
+from dfa.basics.parts import ceil_div, round_up
 from dfa.devices.base import Device
 from dfa.devices.ops import COUNTER_INTS, Exchange, Ring
 from dfa.engine.buffers import Buffers
@@ -81,7 +81,7 @@ class Mail:
                 self._buffers.place_of(value),
                 self._rings[value],
                 None if sends else schedule.readers[value].index(rank),
-                self._world.crowded,
+                ceil_div(len(self._world.neighbours), self._world.node_cores),
                 lag=action.lag,
             )
             for value in action.values

@@ -36,6 +36,7 @@ except (ImportError, RuntimeError) as error:
 T = TypeVar("T")
 _CHUNK = 1 << 30  # bytes in one message, safely under MPI's 32-bit counts
 _MOVE_TAG = 32767
+_YIELDING_SECONDS = 0.002
 
 
 def library() -> str:
@@ -84,7 +85,10 @@ class MpiWorld(World):
         request, began = self._comm.Ibarrier(), time.perf_counter()
         while not request.Test():
             waited = time.perf_counter() - began
-            time.sleep(min(waited / 20, 0.01)) if waited > 0.002 else os.sched_yield()
+            if waited > _YIELDING_SECONDS:
+                time.sleep(min(waited / 8, 0.01))
+            else:
+                os.sched_yield()
 
     def largest(self, numbers: Array) -> Array:
         self._comm.Allreduce(MPI.IN_PLACE, numbers, MPI.MAX)

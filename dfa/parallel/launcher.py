@@ -8,6 +8,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from dfa.basics import machine
+
 _SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _HOST_SIZES = ("MPI_LOCALNRANKS", "PALS_LOCAL_SIZE")
 """MPICH's `mpiexec -pmi-port` and Cray's PALS give only the ranks on this host."""
@@ -58,10 +60,21 @@ def _in_interactive_shell() -> bool:
 
 
 def prepare_libraries() -> None:
-    """Keeps each rank from starting a BLAS thread pool, and a one-host job from listening on the network."""
+    """No rank starts a BLAS thread pool, a one-host job stays off the network, and crowded ranks do not spin."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the NumPy device raises it to its own share
     if "PMI_SIZE" in os.environ and os.environ.get("MPI_LOCALNRANKS") == os.environ["PMI_SIZE"]:
         os.environ.setdefault("UCX_TLS", "self,sm")
+    if _any_set(_HOST_SIZES) and _first(_HOST_SIZES, 1) > _launchers_cores():
+        # MPICH would spin through its time slices while the ranks that it waits for have no core.
+        os.environ.setdefault("MPIR_CVAR_CH4_PROGRESS_THROTTLE", "1")
+        os.environ.setdefault("MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT", "16")
+
+
+def _launchers_cores() -> float:
+    """A rank may be bound to fewer cores than the job has. Its parent, the launcher's agent on this host, is not."""
+    with suppress(OSError, AttributeError):
+        return min(len(os.sched_getaffinity(os.getppid())), machine.core_quota())
+    return os.cpu_count() or 1
 
 
 def write_past_launcher() -> None:

@@ -25,7 +25,7 @@ class Task:
     workload: Workload
     rule: str
     images: Array
-    """Bytes, a row a sample. There is a whole number of batches."""
+    """Bytes or a standardised table, a row a sample. There is a whole number of batches."""
     labels: Array
     epochs: int
     rate: float
@@ -43,6 +43,8 @@ class Task:
         return np.asarray(self.images[:5000].mean(axis=0, dtype=np.float32) / 255)
 
     def scaled(self, images: Array) -> Array:
+        if images.dtype != np.uint8:
+            return images
         inputs: Array = np.multiply(images, np.float32(1 / 255), dtype=np.float32)
         inputs -= self.mean
         return inputs

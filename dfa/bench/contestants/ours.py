@@ -1,10 +1,13 @@
 """This project, through the same engine as dfa.train. Unlike the peers, it gathers and scales batches on the clock."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
+from dfa.api import fit
 from dfa.basics.arrays import Array
 from dfa.bench import gpu_profile
 from dfa.bench.contestants.base import Contestant, Task
@@ -15,6 +18,14 @@ from dfa.model import Model
 from dfa.parallel.world import World
 from dfa.training.console import Console
 from dfa.training.run import Run
+
+
+def fit_as_a_user(task: Task) -> None:
+    """It also finds the inputs' scaling, checks what was learnt, and builds a model to return."""
+    workload = task.workload
+    flags: dict[str, Any] = {"layers": workload.layers, "batch_size": workload.batch, "optimizer": workload.optimizer}
+    with warnings.catch_warnings(action="ignore"):
+        fit(task.images, task.labels, rule=task.rule, lr=task.rate, epochs=task.epochs, validation=0, **flags)
 
 
 class Ours(Contestant):

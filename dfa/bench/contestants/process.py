@@ -18,6 +18,7 @@ _CLASSES = {
     "dfa": "ours.Ours",
     "jax": "with_jax.Jax",
     "torch": "with_torch.Torch",
+    "torch bf16": "with_torch_bf16.TorchBf16",
     "cuda": "with_cuda.Cuda",
     "sklearn": "with_sklearn.Sklearn",
 }
@@ -91,6 +92,20 @@ def time_epoch(entry: Entry, rule: str, epoch: int) -> float:
     run = _entered[entry, rule].epoch(epoch)
     began = perf_counter()
     run()
+    return perf_counter() - began
+
+
+def time_run(entry: Entry, task: Task) -> float:
+    """From arrays in memory to trained weights: setting up, any compiling for these shapes, shuffling and all steps."""
+    began = perf_counter()
+    if entry.library == "dfa":
+        from dfa.bench.contestants.ours import fit_as_a_user
+
+        fit_as_a_user(task)
+    else:
+        contestant = create(entry, task)
+        for epoch in range(task.epochs):
+            contestant.epoch(epoch)()
     return perf_counter() - began
 
 

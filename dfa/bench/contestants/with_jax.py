@@ -22,10 +22,12 @@ class Jax(Contestant):
     def __init__(self, task: Task, variant: str) -> None:
         """Variants store the weights as `in-out` or `out-in`.
 
+        `bf16` rounds the operands of the matmuls with the weights, and keeps the weights in float32.
         On a GPU, `unrolled` puts several steps in a turn of the loop, and `graph` puts the loop in a CUDA graph.
         """
         words = variant.split()
         self._task, self._flipped = task, "out-in" in words
+        self._rounds = "bf16" in words
         jax.config.update("jax_default_matmul_precision", "highest")  # or a GPU would round to TF32
         laid_out = [w.transpose(2, 3, 1, 0) if w.ndim > 2 else w if self._flipped else w.T for w in task.weights()]
         params = [
@@ -45,6 +47,12 @@ class Jax(Contestant):
         )
         self._once = jax.jit(self._step, donate_argnums=1)
 
+    def _dot(self, a: Any, b: Any) -> Any:
+        if not self._rounds:
+            return a @ b
+        a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+        return jnp.matmul(a, b, precision="default", preferred_element_type=jnp.float32)
+
     def _layer(self, layer: Any, x: Any, last: bool) -> Any:
         w, b = layer
         if w.ndim > 2:
@@ -52,7 +60,7 @@ class Jax(Contestant):
             a = jax.lax.conv_general_dilated(images, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")) + b
             cells = a.reshape(len(a), a.shape[1] // 2, 2, a.shape[2] // 2, 2, -1)
             return jax.nn.relu(cells.max(axis=(2, 4))).reshape(len(x), -1)
-        a = x @ (w.T if self._flipped else w) + b
+        a = self._dot(x, w.T if self._flipped else w) + b
         return a if last else jax.nn.relu(a)
 
     def _forward(self, params: Any, x: Any) -> list[Any]:
@@ -72,8 +80,8 @@ class Jax(Contestant):
                 grad, signal = jax.vjp(partial(self._layer, last=False), params[index], hs[index])[1](signal)
             else:
                 delta = signal if index == len(hs) - 1 else jnp.where(outputs[index + 1] > 0, signal, 0)
-                grad = delta.T @ hs[index] if self._flipped else hs[index].T @ delta, delta.sum(0)
-                signal = delta @ (w if self._flipped else w.T)
+                change = self._dot(delta.T, hs[index]) if self._flipped else self._dot(hs[index].T, delta)
+                grad, signal = (change, delta.sum(0)), self._dot(delta, w if self._flipped else w.T)
             grads.insert(0, grad)
             signal = error @ feedback[index - 1] if feedback and index else signal
         t += 1

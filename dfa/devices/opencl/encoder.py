@@ -78,10 +78,10 @@ class Encoder:
                 return records.FinishWinners(*out.shape, places, self._ending(out, finish), of(sums))
             case ops.Permute(out, source, taps, first, tap_step, column_step):
                 return records.Permute(*source.shape, taps, first, tap_step, column_step, of(out), of(source))
-            case ops.Exchange(place, ring, reader, crowded):
+            case ops.Exchange(place, ring, reader, ranks_a_core):
                 party = 0 if reader is None else 1 + reader
                 return records.Exchange(
-                    party, ring.readers, crowded, ring.counters, ring.messages, ring.slots, ring.size, of(place)
+                    party, ring.readers, ranks_a_core, ring.counters, ring.messages, ring.slots, ring.size, of(place)
                 )
             case ops.Elementwise():
                 return self._elementwise(op)

@@ -1,8 +1,8 @@
 """Keeps compiled programs between runs, and never trusts a file that has changed since it was written.
 
-PoCL loads whatever is in its own cache, and crashes on a damaged file. So each program has a seal, with the checksums
-of its files there. A broken seal gives the program a new build option, and so a fresh place in PoCL's cache.
-Intel's and AMD's runtimes keep nothing themselves, so for them the sealed file is the program's binary.
+A program is kept as its binary, which loads in a tenth of the time that PoCL takes to recognise its source. PoCL also
+loads whatever is in its own cache, and crashes on a damaged file. So each program has a seal, with the checksums of
+the binary and of its files there. A broken seal gives it a new build option, and so a fresh place in PoCL's cache.
 """
 
 import fcntl
@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from isal.isal_zlib import crc32
 
@@ -28,12 +28,6 @@ _LONGEST_BUILD = 3600  # seconds
 _RECENT_PROGRAMS = 16
 _recent: dict[tuple[cl.Context, str], cl.Program] = {}
 """Even from its cache, PoCL takes longer to build a program than a small fit takes."""
-
-
-class Seal(NamedTuple):
-    option: str
-    checksums: dict[str, int]
-    """By path."""
 
 
 def launch_first(context: cl.Context, source: str, first_launch: FirstLaunch) -> None:
@@ -53,16 +47,11 @@ def _from_disk(context: cl.Context, source: str, first_launch: FirstLaunch) -> c
     if runtime.nvidia_generation(device):  # its driver has a cache that checks itself
         return _launched(runtime.build(context, source), first_launch)
     path = _path(device, source)
-    if not (seal := _intact(path)) or not seal.checksums:
+    if not _is_intact(path):
         with _sole_compiler():
-            seal = _intact(path)  # another job may have compiled it while this one waited
-            if not seal or not seal.checksums:
-                if runtime.is_pocl(device):
-                    return _compile_on_pocl(context, source, first_launch, path, seal)
+            if not _is_intact(path):  # another job may have compiled it while this one waited
                 return _compile_and_keep(context, source, first_launch, path)
-    if runtime.is_pocl(device):
-        _sweep_litter()
-        return _launched(runtime.build(context, source, seal.option), first_launch)
+    _sweep_litter()
     return _launched(runtime.build(context, path.with_suffix(".bin").read_bytes()), first_launch)
 
 
@@ -90,29 +79,16 @@ def note_variant(device: cl.Device, family: str, note: object) -> None:
         Path(f"{_path(device, family)}-{crc32(text)}.json").write_bytes(text)
 
 
-def _compile_on_pocl(
-    context: cl.Context, source: str, first_launch: FirstLaunch, path: Path, empty: Seal | None
-) -> cl.Program:
-    """An `empty` seal is from a program that had started PoCL itself, with a cache elsewhere."""
-    option, before = empty.option if empty else f"-DCACHE_ENTRY={os.urandom(8).hex()}", _pocl_entries()
-    program = _launched(runtime.build(context, source, option), first_launch)
-    with suppress(OSError):  # a full disk costs only the next run's time
-        files = [file for entry in _pocl_entries() - before for file in entry.rglob("*") if file.is_file()]
-        _write_seal(path, option, files)
-    return program
-
-
 def _compile_and_keep(context: cl.Context, source: str, first_launch: FirstLaunch, path: Path) -> cl.Program:
-    program = _launched(runtime.build(context, source), first_launch)
+    before = _pocl_entries()
+    program = _launched(runtime.build(context, source, f"-DCACHE_ENTRY={os.urandom(8).hex()}"), first_launch)
     binaries: Any = program.get_info(cl.program_info.BINARIES)
-    with suppress(OSError):
+    with suppress(OSError):  # a full disk costs only the next run's time
         path.with_suffix(".bin").write_bytes(binaries[0])
-        _write_seal(path, "", [path.with_suffix(".bin")])
+        files = [file for entry in _pocl_entries() - before for file in entry.rglob("*") if file.is_file()]
+        seal = {str(file): crc32(file.read_bytes()) for file in [path.with_suffix(".bin"), *files]}
+        path.with_suffix(".seal").write_text(json.dumps(seal))
     return program
-
-
-def _write_seal(path: Path, option: str, files: list[Path]) -> None:
-    path.write_text(json.dumps(Seal(option, {str(file): crc32(file.read_bytes()) for file in files})))
 
 
 def _launched(program: cl.Program, first_launch: FirstLaunch) -> cl.Program:
@@ -120,15 +96,12 @@ def _launched(program: cl.Program, first_launch: FirstLaunch) -> cl.Program:
     return program
 
 
-def _intact(path: Path) -> Seal | None:
+def _is_intact(path: Path) -> bool:
     try:
-        fields: Any = json.loads(path.read_bytes())
-        seal = Seal(*fields)
-        if all(crc32(Path(file).read_bytes()) == checksum for file, checksum in seal.checksums.items()):
-            return seal
+        seal = json.loads(path.with_suffix(".seal").read_bytes())
+        return bool(seal) and all(crc32(Path(file).read_bytes()) == checksum for file, checksum in seal.items())
     except (OSError, ValueError, TypeError, AttributeError):
-        pass
-    return None
+        return False
 
 
 def _pocl_entries() -> set[Path]:

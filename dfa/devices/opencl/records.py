@@ -241,8 +241,7 @@ class Exchange(NamedTuple):
     party: int
     """0 sends, and the others are the ring's readers."""
     readers: int
-    crowded: bool
-    """Whether ranks share cores."""
+    ranks_a_core: int
     counters: int
     messages: int
     """Where these start in the shared window, in 32-bit words."""

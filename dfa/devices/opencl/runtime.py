@@ -11,6 +11,8 @@ from pathlib import Path
 
 # pyopencl's cache takes file locks that hang on NFS, so kernel_cache.py stands in. It reads this on import.
 os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
+# PoCL would compile a kernel twice: for the size of its launches, and for any size, to put in its binary.
+os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 
 import pyopencl as cl
 
