@@ -45,6 +45,7 @@ INLINE void run_entry(const Memory *memory, global const Entry *entry, int step,
     case POOL: DO(Pool, FOR_CELLS FOR_CHANNELS pool_cell(memory, op, step, image, y, x, c))
     case UNPOOL: DO(Unpool, FOR_CELLS FOR_CHANNELS unpool_cell(memory, op, step, image, y, x, c))
     case ADD_WINNERS: DO(AddWinners, add_winners(memory, op, step))
+    case SPREAD_WINNERS: DO(SpreadWinners, spread_winners(memory, op, step))
     case FINISH_WINNERS: DO(FinishWinners, finish_winners(memory, op, step))
 #endif
     case TRANSPOSE:
@@ -63,12 +64,8 @@ INLINE void wait_for_tasks(const Memory *memory, RECORD(Wait) op, Shared counter
     await(PROGRESS(counters, pairs[2 * i]), earlier_tasks + pairs[2 * i + 1], spent);
 }
 
-kernel void run(MEMORY_PARAMETERS, Launch launch, volatile global int *team, global int *mail, global long *clock,
-                global const Entry *table, global const int *cores) {
-  const Memory memory = {MEMORY};
-  const Shared counters = (Shared)team;
-  const int member = get_global_size(0) == 1 ? 0 : join(counters, get_global_size(0), cores);
-  if (member < 0) return;
+APART void work(Memory memory, Launch launch, Shared counters, int member, global int *mail, global long *clock,
+                global const Entry *table) {
   RECORD(Worklist) list = RECORD_OF(Worklist, table + launch.first_op + member);
   global const Entry *first = table + launch.first_op + list->first, *end = first + list->length;
   Spent spent = {.spins = SPINS};
@@ -100,4 +97,11 @@ kernel void run(MEMORY_PARAMETERS, Launch launch, volatile global int *team, glo
   }
   PROGRESS(counters, member)->stalled = 100 * spent.stalled / max(now() - began, 1L);
   if (member == 0) clock[0] += now() - began, clock[1] += spent.copying, clock[2] += spent.waiting;
+}
+
+kernel void run(MEMORY_PARAMETERS, Launch launch, volatile global int *team, global int *mail, global long *clock,
+                global const Entry *table, global const int *cores) {
+  const Memory memory = {MEMORY};
+  const int member = get_global_size(0) == 1 ? 0 : join((Shared)team, get_global_size(0), cores);
+  if (member >= 0) work(memory, launch, (Shared)team, member, mail, clock, table);
 }

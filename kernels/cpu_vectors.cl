@@ -29,6 +29,33 @@ typedef union {
   real lane[WIDTH];
 } Lanes;
 
+typedef union {
+  bits all;
+  uint lane[WIDTH];
+} BitLanes;
+
+INLINE bits non_zero(vec x) { return as_bits(JOIN(convert_, VECTOR(int))(x != 0)); }
+
+// A bit for each lane.
+INLINE ulong non_zero_lanes(vec x) {
+#if NATIVE && defined(__AVX512F__) && WIDTH == 16
+  return __builtin_ia32_cmpps512_mask(x, (vec)0, 4 /* unequal */, 0xffff, 4 /* no rounding */);
+#elif NATIVE && defined(__AVX__) && WIDTH == 8 && !DOUBLE
+  return (uint)__builtin_ia32_movmskps256(as_float8(non_zero(x)));
+#else
+  const BitLanes found = {non_zero(x)};
+  ulong mask = 0;
+  UNROLL for (int i = 0; i < WIDTH; i++) mask |= (ulong)(found.lane[i] & 1) << i;
+  return mask;
+#endif
+}
+
+#if NATIVE
+#define lowest_bit __builtin_ctzl
+#else
+#define lowest_bit(mask) popcount(~(mask) & ((mask) - 1))
+#endif
+
 INLINE vec target_row(const Memory *memory, const long *samples, int columns, long column) {
   Lanes targets;
   SCALAR for (int i = 0; i < WIDTH; i++) targets.lane[i] = memory->targets[samples[i] * columns + column];

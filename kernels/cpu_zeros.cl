@@ -5,26 +5,10 @@
 #define ROW_CYCLES (12 * PANEL)  // what a row of a stretch costs besides its terms
 #define UNDECIDED -1             // in place of a result of `best_joint`
 
-typedef union {
-  bits all;
-  uint lane[WIDTH];
-} BitLanes;
-
-INLINE bits non_zero(global const real *a) { return as_bits(JOIN(convert_, VECTOR(int))(load(a) != 0)); }
-
 // A bit for each of `terms` neighbouring numbers.
 INLINE ulong mask_along(global const real *a, int terms) {
   ulong mask = 0;
-  UNROLL for (int k = 0; k < STRETCH; k += WIDTH) if (k < terms) {
-#if NATIVE && defined(__AVX512F__) && WIDTH == 16
-    mask |= (ulong)__builtin_ia32_cmpps512_mask(load(a + k), (vec)0, 4 /* unequal */, 0xffff, 4 /* no rounding */) << k;
-#elif NATIVE && defined(__AVX__) && WIDTH == 8 && !DOUBLE
-    mask |= (ulong)(uint)__builtin_ia32_movmskps256(as_float8(non_zero(a + k))) << k;
-#else
-    const BitLanes found = {non_zero(a + k)};
-    UNROLL for (int i = 0; i < WIDTH; i++) mask |= (ulong)(found.lane[i] & 1) << (k + i);
-#endif
-  }
+  UNROLL for (int k = 0; k < STRETCH; k += WIDTH) if (k < terms) mask |= non_zero_lanes(load(a + k)) << k;
   return mask & ~0UL >> (STRETCH - terms);
 }
 
@@ -32,9 +16,9 @@ INLINE ulong mask_along(global const real *a, int terms) {
 INLINE void masks_down(global const real *a, long step, int terms, ulong *masks) {
   BitLanes low = {(bits)0}, high = {(bits)0};
   bits bit = (bits)1;
-  for (int k = 0; k < min(terms, 32); k++, bit += bit) low.all |= bit & non_zero(a + k * step);
+  for (int k = 0; k < min(terms, 32); k++, bit += bit) low.all |= bit & non_zero(load(a + k * step));
   bit = (bits)1;
-  for (int k = 32; k < terms; k++, bit += bit) high.all |= bit & non_zero(a + k * step);
+  for (int k = 32; k < terms; k++, bit += bit) high.all |= bit & non_zero(load(a + k * step));
   UNROLL for (int i = 0; i < WIDTH; i++) masks[i] = (ulong)high.lane[i] << 32 | low.lane[i];
 }
 
@@ -62,12 +46,6 @@ INLINE int best_joint(const Product *p, long step, int rows, int vectors) {
 }
 
 #define BAND 144  // rows whose sums are kept from one stretch to the next; even
-
-#if NATIVE
-#define lowest_bit __builtin_ctzl
-#else
-#define lowest_bit(mask) popcount(~(mask) & ((mask) - 1))
-#endif
 
 typedef vec Sums[MOST_PANELS * PANEL];
 

@@ -1,7 +1,7 @@
 // What one core can do at best, for the benchmark to compare with.
 
 // Multiply-adds that depend on nothing but registers.
-kernel void arithmetic(global real *data, int turns) {
+APART void multiply_and_add(global real *data, int turns) {
   vec sums[CHAINS];
   const vec x = load(data), y = load(data + WIDTH);
   UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = load(data + (2 + i) * WIDTH);
@@ -11,10 +11,14 @@ kernel void arithmetic(global real *data, int turns) {
 }
 
 // Reads and rewrites an array, as an optimizer must.
-kernel void traffic(global real *data, int turns, long numbers) {
+APART void read_and_write(global real *data, int turns, long numbers) {
   for (int turn = 0; turn < turns; turn++)
     for (long i = 0; i < numbers; i += WIDTH) {
       prefetch_far(data + i + 1024);
       store(data + i, load(data + i) + (real)turn);
     }
 }
+
+// PoCL would put a loop over the work-items within each loop of a kernel's own body.
+kernel void arithmetic(global real *data, int turns) { multiply_and_add(data, turns); }
+kernel void traffic(global real *data, int turns, long numbers) { read_and_write(data, turns, numbers); }

@@ -2,10 +2,10 @@
 # Regenerates this machine's folder in results/. Run nothing else meanwhile.
 #
 # Usage: DFA_EXTRAS=peers scripts/run scripts/results.sh PART...
-# Parts: runs scaling simulate peers interfaces gestures stability accuracy bf16 tensor profile plans
+# Parts: runs scaling simulate peers interfaces gestures stability accuracy bf16 tensor profile plans startup
 #        and, where the machine has them: gpu (a GPU), threads and pipeline (16 cores)
 #
-#   MNIST, CIFAR10  where those are (default: downloaded by name)
+#   MNIST, FASHION_MNIST, CIFAR10  where those are (default: downloaded by name)
 #   GESTURES        a folder with gestures-train.csv.gz and gestures-test.csv.gz
 #   TABLES          a folder with iris, penguins, winequality-red and abalone, as CSV
 set -euo pipefail
@@ -40,10 +40,10 @@ for part in "$@"; do
       bench speedup --device opencl:cpu --rule dfa --ranks 2,5,15 --repeats 2
       bench speedup --device opencl:cpu --rule dfa --name speedup-14x784 "${deep[@]}" --layers 14x784 --epochs 1 --validation 0.6 --ranks 4,8,16 --delay 8 --repeats 1
       ;;
-    peers | accuracy | bf16 | gpu | threads | profile) bench "$part" --mnist "$mnist" --cifar10 "$cifar10" ;;
+    peers | accuracy | bf16 | gpu | threads | profile) bench "$part" --mnist "$mnist" --cifar10 "$cifar10" --fashion-mnist "${FASHION_MNIST:-fashion-mnist}" ;;
     interfaces) bench interfaces --mnist "$mnist" ${TABLES:+--tables "$TABLES"} ;;
     gestures) bench gestures --data "$GESTURES/gestures-train.csv.gz" --test-data "$GESTURES/gestures-test.csv.gz" ;;
-    tensor | plans) bench "$part" ;;
+    tensor | plans | startup) bench "$part" ;;
     stability) bench stability --mnist "$mnist" ;;
     *) echo "error: there is no part named $part" >&2 && exit 2 ;;
   esac

@@ -73,6 +73,19 @@ def footprint(record, step, tables, states, width):
         case records.FinishWinners():
             sums = first(r.sums) + np.add.outer(np.arange(r.columns) * r.sums.stride, tables[r.places :][: r.rows])
             return [(sums.ravel(), 1)], ending(r.ending, r.rows, r.columns)
+        case records.SpreadWinners():
+            p = r.picture
+            cells, pixels = (
+                r.images * p.cells_down * p.cells_across,
+                (p.frame_height - 2 * r.top) * (p.frame_width - 2 * r.left),
+            )
+            read = (
+                rows(r.delta, cells, r.neurons)
+                + rows(r.winners, cells, r.neurons)
+                + rows(r.weights, r.neurons, r.weights.stride)
+            )
+            room = rows(r.room, p.frame_height * p.frame_width, r.room.stride)
+            return read, room + rows(r.out, r.images * pixels, r.room.stride)
         case records.Permute():
             channel, tap = np.divmod(np.arange(r.rows), r.taps)
             places = np.add.outer(channel + tap * r.tap_step, np.arange(r.columns) * r.column_step)

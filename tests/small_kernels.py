@@ -54,6 +54,7 @@ elif sys.argv[1] == "bf16":
 elif sys.argv[1] == "cpu":
     cases = [(CpuDevice(found, formulas, "float32", 1), dense, rule) for rule in ("dfa", "backprop")]
     cases.append((cases[0][0], build_network((4, 5, 4), ["conv2x3", "pool2"], 3, ["tanh"]), "dfa"))
+    cases.append((cases[0][0], build_network((3, 5, 1), ["conv2x1", "conv2x3", "pool2"], 3, ["tanh"]), "backprop"))
 else:
     cases = [(GpuDevice(found, formulas, "float32", Gpu(132, 64, 1000)), dense, "backprop")]
     cases.append((GpuDevice(found, formulas, "float32", Gpu(2, 64, 1000)), dense, "dfa"))

@@ -53,7 +53,9 @@ def worker_for(words, batch, threads, rule="dfa", blank_pixels=False, **schedule
 
 @settings(max_examples=25)
 @given(
-    first=st.sampled_from([[], [], [], ["conv13x3", "pool2", "conv5x3"], ["tokens6x8", "attention2"], ["twoconv5"]]),
+    first=st.sampled_from(
+        [[], [], [], ["conv13x3", "pool2", "conv5x3", "conv9x3", "pool2"], ["tokens6x8", "attention2"], ["twoconv5"]]
+    ),
     hidden=st.lists(st.sampled_from([9, 50, 100, 240, 400, "residual70"]), min_size=1, max_size=3),
     batch=st.sampled_from([1, 7, 32, 70]),
     threads=st.integers(1, 64),

@@ -6,11 +6,12 @@
   gpu         checks a GPU's results, and times it beside JAX and PyTorch
   threads     times one process on 1, 2, 4… cores, beside JAX and PyTorch
   accuracy    trains the presets that match published results
-  bf16        compares --precision bf16 with float32
+  bf16        compares --precision bf16 with float32, and with the peers' bf16
   stability   trains random architectures and tasks, and measures what a delay costs
   gestures    compares the stroke features
   interfaces  times table loading, the estimators and users' formulas
   tensor      times a step written with dfa.tensor, beside JAX
+  startup     times the default job cold, on 15 ranks, and beside busy programs
   plans       computes what the CPU's plans allow on up to 64 threads
   profile     varies each of the CPU's tuning constants
 
@@ -76,6 +77,7 @@ def _data_parser(mode: str, about: str | None, parts: Collection[str] = (), cifa
     parser.add_argument("--mnist", default="mnist", metavar="NAME|PATH")
     if cifar10:
         parser.add_argument("--cifar10", default="cifar10", metavar="NAME|PATH")
+        parser.add_argument("--fashion-mnist", default="fashion-mnist", metavar="NAME|PATH")
     if parts:
         parser.add_argument(
             "--parts", default=",".join(parts), help="the others keep their saved results (default: %(default)s)"
@@ -183,6 +185,13 @@ def plans(arguments: list[str]) -> None:
     _finish(jobs.result_path(request.out, request.name), "plans", result, plans.as_table(result))
 
 
+def startup(arguments: list[str]) -> None:
+    from dfa.bench import jobs, startup
+
+    request, result = _parser("startup", startup.__doc__).parse_args(arguments), startup.measure()
+    _finish(jobs.result_path(request.out, request.name), "startup", result, startup.as_table(result))
+
+
 def profile(arguments: list[str]) -> None:
     from dfa.bench import jobs, profile
 
@@ -269,21 +278,8 @@ def tensor(arguments: list[str]) -> None:
 def main(world: World) -> None:
     if world.size > 1:
         raise SharedError("run dfa.bench without mpiexec: it launches its own jobs")
-    every = (
-        speedup,
-        simulate,
-        peers,
-        gpu,
-        threads,
-        accuracy,
-        bf16,
-        stability,
-        gestures,
-        interfaces,
-        tensor,
-        profile,
-        plans,
-    )
+    every = [speedup, simulate, peers, gpu, threads, accuracy, bf16, stability, gestures, interfaces, tensor]
+    every += [startup, plans, profile]
     modes = {mode.__name__: mode for mode in every}
     arguments = sys.argv[1:]
     modes[arguments.pop(0) if arguments and arguments[0] in modes else "speedup"](arguments)

@@ -20,7 +20,7 @@ from dfa.parallel.placement import Placement
 from dfa.parallel.world import World
 
 Order = NDArray[np.int32]
-_MOST_FILLED = 0.4
+_MOST_FILLED = 0.6
 _CHECKED_AT_ONCE = 1 << 22  # numbers
 
 

@@ -41,7 +41,7 @@ class Device(ABC):
     exact_slices = False
     """Whether a neuron's numbers are the same to the bit, however its layer is sliced."""
     skips_losers = False
-    """Whether it has `AddWinners` and `FinishWinners`."""
+    """Whether it has `AddWinners`, `FinishWinners` and `SpreadWinners`."""
     skips_zeros = False
     """Whether zeros in a matmul's `a` save it time, and it takes a `last_term`."""
     compiles_programs = False

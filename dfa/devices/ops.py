@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 from dfa.devices.memory import Matrix, View
 from dfa.formulas.expr import FUNCTIONS
 from dfa.formulas.stored import Formula
-from dfa.graph.images import Frame, Pair, Pooling
+from dfa.graph.images import Frame, Pair, Pooling, Window
 
 
 @dataclass(frozen=True)
@@ -354,6 +354,24 @@ class FinishWinners(Op):
     def cut(self, rows: range | None, columns: range | None) -> FinishWinners:
         finish = self.finish and self.finish.cut(rows, columns)
         return replace(self, out=self.out.cut(rows, columns), sums=self.sums.cut(columns), finish=finish)
+
+
+@dataclass(frozen=True)
+class SpreadWinners(RowOp):
+    """out = the gradient by a pooled convolution's input, from its winners alone. Only for devices that skip losers.
+
+    `weights` has a row for each neuron, with each tap's channels in whole cache lines. `room` has the padded images.
+    """
+
+    out: View
+    room: View
+    delta: View
+    winners: View
+    weights: View
+    window: Window
+    pooling: Pooling
+    READ = "delta", "winners", "weights"
+    WRITTEN = "out", "room"
 
 
 @dataclass(frozen=True)

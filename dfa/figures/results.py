@@ -23,7 +23,8 @@ def plot_result(path: Path, out: Path) -> list[Path]:
         "stability": _stability,
         "gestures": _gestures,
         **dict.fromkeys(
-            ["accuracy", "bf16", "gpu", "interfaces", "plans", "profile", "tensor", "threads"], lambda result, path: []
+            ["accuracy", "bf16", "gpu", "interfaces", "plans", "profile", "startup", "tensor", "threads"],
+            lambda result, path: [],
         ),
     }
     if str(result.get("kind")) not in plotters:

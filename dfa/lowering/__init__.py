@@ -30,6 +30,7 @@ LOWERINGS: dict[str, Callable[[Builder, Node], View]] = {
     "pooled": images.pooled,
     "unpool": images.unpool,
     "pick": images.pick,
+    "spread_winners": images.spread_winners,
     "turned": images.turned,
     "sum_rows": gradients.total,
     "sum_products": gradients.total,

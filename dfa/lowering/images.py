@@ -1,5 +1,6 @@
 """Lowers the primitives on images. Their patches are in `builder.py`, since they are only a view."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from dfa.basics.parts import LINE, ceil_div, round_up
 from dfa.devices.memory import View
-from dfa.devices.ops import Op, Permute, Pool, Take, Unpool
+from dfa.devices.ops import Op, Permute, Pool, SpreadWinners, Take, Unpool
 from dfa.graph import Node
 from dfa.lowering.builder import Builder, stretched
 from dfa.lowering.matmuls import matmul
@@ -60,17 +61,26 @@ def pick(builder: Builder, node: Node) -> View:
 
 
 def turned(builder: Builder, node: Node) -> View:
-    channels, taps, whole_image = node.detail
+    channels, taps, by_neuron = node.detail
     weights = builder.matrix(node.inputs[0]).cut(stretched(channels, taps))
     out = builder.out(node, panels=padded(node.shape[-1]))
     stride = out.matrix.strips[0].stride
-    if whole_image:
+    if by_neuron:
         first, tap_step, neuron_step = 0, node.shape[-1] // taps, stride
     else:
         first, tap_step, neuron_step = (taps - 1) * stride, -stride, taps * stride
     for neurons in (strip.columns for strip in weights.strips()):
         start = first + neurons.start * neuron_step
         builder.add(Permute(out, weights.cut(None, neurons), taps, start, tap_step, neuron_step), per_sample=False)
+    return out
+
+
+def spread_winners(builder: Builder, node: Node) -> View:
+    (delta, winners, weights), (window, pooling) = map(builder.single, node.inputs), node.detail
+    images, out = _images(builder, node), builder.out(node)
+    room = builder.memory.lasting(len(images) * math.prod(window.padded), packed(node.shape[-1]))
+    op = SpreadWinners(out, room, delta, winners, weights._replace(shared=True), window, pooling, samples=images)
+    builder.add(op, node.per_sample)
     return out
 
 

@@ -1,7 +1,8 @@
 """The gradient by a convolution's input is a convolution too: of δ, spread out by the stride, with the kernel
-turned half a turn. So no patch of it is ever stored.
+turned half a turn. So no patch of it is ever stored. After pooling, a device may spread just the winners' δ instead.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from dfa.basics.parts import LINE, round_up
 from dfa.graph import Node, images
 from dfa.graph.rewriting import beneath, is_matmul, substituted
 from dfa.passes.options import Options
+from dfa.passes.skip_losers import FEWEST_LOSERS
 
 
 class Turning(NamedTuple):
@@ -18,8 +20,8 @@ class Turning(NamedTuple):
     channels: range
     """Those that it keeps."""
     taps: int
-    whole_image: bool
-    """Whether the kernel covers the image. The result then has a row for each neuron, with an image along it.
+    by_neuron: bool
+    """Whether the result has a row for each neuron, with its kernel along it as an image.
 
     Otherwise it has a row for each neuron and tap, the last tap first, and a column for each channel.
     """
@@ -36,22 +38,30 @@ def convolve_backwards(outputs: Sequence[Node], options: Options) -> list[Node]:
         has_frame = all(pad < size for pad, size in zip(window.padding, window.kernel, strict=True))
         if is_matmul(product) and len(product.inputs) == 2 and has_frame:
             channels = node.detail if node.primitive == "columns" else range(gradient.shape[3])
-            replacements[node] = _convolved(product, gradient, channels)
+            replacements[node] = _convolved(product, gradient, channels, options)
     return substituted(outputs, replacements)
 
 
-def _convolved(product: Node, gradient: Node, channels: range) -> Node:
+def _convolved(product: Node, gradient: Node, channels: range, options: Options) -> Node:
     (delta, transposed), window = product.inputs, gradient.detail
     count, neurons = gradient.shape[0], delta.shape[2]
     weights = graph.permute(transposed, (0, 2, 1))
+    by_neuron = Node(
+        "turned",
+        (1, neurons, window.taps * round_up(len(channels), LINE)),
+        (weights,),
+        Turning(channels, window.taps, by_neuron=True),
+    )
     if count == 1 and window.taps > 1 and window.kernel == window.image and not any(window.padding):
-        shape = 1, neurons, window.taps * round_up(len(channels), LINE)
-        turned = Node("turned", shape, (weights,), Turning(channels, window.taps, whole_image=True))
-        return Node("folded", (window.taps, len(channels)), (graph.contract(delta, turned),))
-    shape = 1, neurons * window.taps, len(channels)
-    turned = Node("turned", shape, (weights,), Turning(channels, window.taps, whole_image=False))
+        return Node("folded", (window.taps, len(channels)), (graph.contract(delta, by_neuron),))
     frame, source = _frame(window), beneath(delta)
-    if source.primitive == "unpool" and source.detail.grid == window.grid:
+    is_pooled = source.primitive == "unpool" and source.detail.grid == window.grid
+    if is_pooled and options.skips_losers and math.prod(source.detail.cell) > FEWEST_LOSERS:
+        shape = count, *window.image, len(channels)
+        return Node("spread_winners", shape, (*source.inputs, by_neuron), (window, source.detail))
+    turning = Turning(channels, window.taps, by_neuron=False)
+    turned = Node("turned", (1, neurons * window.taps, len(channels)), (weights,), turning)
+    if is_pooled:
         spread = images.unpool(source.inputs[0], source.inputs[1], source.detail._replace(frame=frame))
     else:
         spread = images.framed(graph.reshape(delta, (count, *window.grid, neurons)), frame)

@@ -7,7 +7,7 @@ class Options(NamedTuple):
     keeps_zeros: bool = False
     """Whether the input may come without its late offsets, for a device that skips zeros."""
     skips_losers: bool = False
-    """Whether the device has `AddWinners`."""
+    """Whether the device has `AddWinners` and `SpreadWinners`."""
     packed_input: bool = False
     """Whether the input's pixels are stored with no gaps between them, as the samples are."""
     rounds: bool = False

@@ -32,6 +32,8 @@ from dfa.training.start import initialise, restore
 
 _LATE_OFFSETS_FROM = 8
 """The smallest batch that repays adding the inputs' offsets late, which costs about as much as two samples."""
+_ROUNDED_ABOVE = 0.4
+"""The share of inputs that are not zero, above which bf16 gains more than skipping the zeros does."""
 JUDGED_ROWS = 512
 """Training samples that show whether a run with no validation data has learnt anything."""
 Loader = Callable[[Settings, Precedent], Dataset]
@@ -79,6 +81,8 @@ class Outline(NamedTuple):
         )
         plain = not (settings.flip or settings.crop or network.layers[0].input_frame)
         zeros = world.from_root(lambda: data.zeros() if data and plain and batch >= _LATE_OFFSETS_FROM else Zeros())
+        if device.rounds and zeros.filled > _ROUNDED_ABOVE:
+            zeros = Zeros()
         costs = world.from_root(lambda: measure_costs(device, network, batch, settings.rule, zeros.filled))
         return Outline(
             settings, data or bare, description, batch, device, costs, all(world.gather_all(device.exact_slices)), zeros

@@ -42,6 +42,9 @@ def _work(record: Record, shape: CpuShape, states: int) -> float:
             return vectors(rows) * (columns + shape.width) * _SCORE_CYCLES
         case records.AddWinners(cells, channels, depth):
             return cells * channels * (depth / shape.width / 2 + _LATENCY)
+        case records.SpreadWinners(images, neurons, height, width):
+            cells = images * record.picture.cells_down * record.picture.cells_across
+            return cells * neurons * height * width * vectors(record.room.stride) / 2
         case records.FinishWinners(rows, columns):
             return rows * vectors(columns) * (LINE + _FINISH_CYCLES + states * _STATE_CYCLES)
         case records.GatherImages(images, channels) | records.Pool(images, channels) | records.Unpool(images, channels):

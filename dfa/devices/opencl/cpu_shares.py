@@ -30,6 +30,7 @@ from dfa.devices.ops import (
     Role,
     RowOp,
     Score,
+    SpreadWinners,
 )
 
 _SPARSE_WORK = 0.5
@@ -244,6 +245,9 @@ def _parts(op: Op, shape: CpuShape, crew: int) -> list[list[Op]]:
         case AddWinners():
             threads = shape.sharers(math.prod(op.delta.shape) * op.patches.shape[1])
             return [[op.part(share)] for share in even_parts(range(len(op.sums.rows)), threads)]
+        case SpreadWinners():
+            threads = shape.sharers(math.prod(op.delta.shape) * op.weights.shape[1])
+            return [[op.part(share)] for share in even_parts(range(len(op.samples)), threads)]
         case FinishWinners():
             threads = shape.sharers(math.prod(op.out.shape) * shape.profile.finish_work)
             shares = even_parts(range(len(op.out.rows)), threads)

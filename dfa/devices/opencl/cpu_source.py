@@ -12,7 +12,8 @@ def cpu_text(shape: CpuShape, rounds: bool) -> str:
     parts += [*_panels(shape, rounds), kernel_text("cpu_matmul.cl")]
     if shape.skips_zeros:
         parts += [kernel_text("cpu_zeros.cl"), *_bands(shape), kernel_text("cpu_sparse.cl")]
-    return "\n".join([*parts, kernel_text("cpu_pooled.cl", "cpu_rows.cl", "cpu_team.cl", "cpu_mail.cl", "cpu.cl")])
+    parts.append(kernel_text("cpu_pooled.cl", "cpu_spread.cl"))
+    return "\n".join([*parts, kernel_text("cpu_rows.cl", "cpu_team.cl", "cpu_mail.cl", "cpu.cl")])
 
 
 def _panels(shape: CpuShape, rounds: bool) -> Iterator[str]:

@@ -15,7 +15,7 @@ from dfa.devices.opencl.records import Ending, Finish, Input, Operand, Picture, 
 from dfa.formulas.activations import BUILT_IN
 from dfa.formulas.stored import Formula
 from dfa.formulas.traced import Formulas
-from dfa.graph.images import Pooling
+from dfa.graph.images import Frame, Pooling
 
 FUNCTION_NAMES = list(ops.ELEMENTWISE_FUNCTIONS)
 BASIC_FUNCTIONS = "copy", "add", "multiply"
@@ -76,6 +76,10 @@ class Encoder:
             case ops.FinishWinners(out, sums, patches, finish):
                 places = self.tables.find(runs, patches)[1] + out.rows.start
                 return records.FinishWinners(*out.shape, places, self._ending(out, finish), of(sums))
+            case ops.SpreadWinners(out, room, delta, winners, weights, window, pooling):
+                picture = Picture.of(pooling._replace(frame=Frame(window.padded, step=window.stride)))
+                sizes = len(op.samples), len(delta.columns), *window.kernel, *window.padding
+                return records.SpreadWinners(*sizes, picture, of(out), of(room), of(delta), of(winners), of(weights))
             case ops.Permute(out, source, taps, first, tap_step, column_step):
                 return records.Permute(*source.shape, taps, first, tap_step, column_step, of(out), of(source))
             case ops.Exchange(place, ring, reader, ranks_a_core):

@@ -206,6 +206,22 @@ class FinishWinners(NamedTuple):
     sums: Operand
 
 
+class SpreadWinners(NamedTuple):
+    images: int
+    neurons: int
+    kernel_height: int
+    kernel_width: int
+    top: int
+    left: int
+    """The padding."""
+    picture: Picture
+    out: Operand
+    room: Operand
+    delta: Operand
+    winners: Operand
+    weights: Operand
+
+
 class Permute(NamedTuple):
     rows: int
     columns: int
@@ -323,7 +339,17 @@ MatrixRecord = Gather | Score | Dropout | Permute | Elementwise | Reduce | Take 
 """These have `rows` and `columns` of entries that a GPU can share out."""
 Control = Worklist | Wait | Done
 Record = (
-    Matmul | ImageRecord | MatrixRecord | Sparse | AddWinners | FinishWinners | Transpose | Pair | Exchange | Control
+    Matmul
+    | ImageRecord
+    | MatrixRecord
+    | Sparse
+    | AddWinners
+    | FinishWinners
+    | SpreadWinners
+    | Transpose
+    | Pair
+    | Exchange
+    | Control
 )
 KINDS = {kind: number for number, kind in enumerate(get_args(Record))}
 
