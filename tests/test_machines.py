@@ -130,12 +130,13 @@ print(result[0], *builds)
 """
 
 
-def test_a_program_that_starts_pocl_itself_leaves_no_empty_seal_for_good():
+def test_a_program_that_starts_pocl_itself_leaves_no_file_unsealed_for_good():
     own_start = "import pyopencl\n[each.get_devices() for each in pyopencl.get_platforms()]\n"
-    for program in own_start + CACHED, CACHED:
-        assert python("-c", program, "PoCL", env={"DFA_CACHE": "cache", "XDG_CACHE_HOME": str(Path.cwd())}).stdout
-    (seal,) = (path for path in Path("cache").glob("programs-*/*") if path.name != "lock")
-    assert json.loads(seal.read_text())[1]
+    env = {"DFA_CACHE": "cache", "XDG_CACHE_HOME": str(Path.cwd())}
+    printed = [python("-c", program, "PoCL", env=env).stdout.split() for program in (own_start + CACHED, CACHED)]
+    assert printed == [["42", "str"], ["42", "bytes"]]
+    (seal,) = Path("cache").glob("programs-*/*.seal")
+    assert any(file.endswith(".so") for file in json.loads(seal.read_text()))
 
 
 def halve(path):
@@ -146,19 +147,40 @@ def blank(path):
     path.write_bytes(bytes(path.stat().st_size))
 
 
-@pytest.mark.parametrize(("kind", "sound"), [("PoCL", "str"), ("another runtime", "bytes")])
-def test_a_damaged_kernel_cache_repairs_itself(kind, sound):
+@pytest.mark.parametrize("kind", ["PoCL", "another runtime"])
+def test_a_damaged_kernel_cache_repairs_itself(kind):
     def run():
         done = python("-c", CACHED, kind, env={"DFA_CACHE": "cache"})
         assert done.returncode == 0, done.stderr
-        (seal,) = (path for path in Path("cache").glob("programs-*/*") if path.name != "lock" and not path.suffix)
+        (seal,) = Path("cache").glob("programs-*/*.seal")
         return done.stdout.split(), json.loads(seal.read_text())
 
     _, seal = run()
-    assert run() == (["42", sound], seal)
+    assert run() == (["42", "bytes"], seal)
     for damage in halve, blank:
-        for file in seal[1]:
+        for file in seal:
             damage(Path(file))
         printed, seal = run()
         assert printed == ["42", "str"]
-    assert run() == (["42", sound], seal)
+    assert run() == (["42", "bytes"], seal)
+
+
+NUMBERS = """
+import sys, dfa
+from pathlib import Path
+start = {"epochs": 1, "device": "opencl:cpu", "layers": "20,12", "dropout": 0.1}
+for changed in [
+    {}, {"label_smoothing": 0.1}, {"label_smoothing": 0.2, "l2": 0.01}, {"lr": 0.003, "dropout": 0.3},
+    {"batch_size": 7, "seed": 3}, {"layers": "3x150", "threads": 2},
+]:
+    model = dfa.fit(sys.argv[1], **start | changed)
+    print(len(list(Path("cache").glob("programs-*/*.bin"))))
+model.save("model.safetensors")
+"""
+
+
+def test_no_number_is_compiled_in_and_predicting_compiles_nothing(blobs):
+    done = python("-c", NUMBERS, blobs, env={"DFA_CACHE": "cache"})
+    assert done.stdout.split() == ["1"] * 6, done.stderr
+    succeed("dfa.predict", "model.safetensors", "--data", blobs, "--device", "opencl:cpu", env={"DFA_CACHE": "cache"})
+    assert len(list(Path("cache").glob("programs-*/*.bin"))) == 1

@@ -21,9 +21,12 @@ from dfa.parallel.world import World
 
 _SHORTEST = 2e-4  # seconds: a quicker task is repeated within one launch
 _MOST_REPEATS = 32
+BUDGET = 0.02  # seconds of timing
 
 
-def measure_costs(device: Device, network: Network, batch: int, rule: str, filled: float) -> Costs:
+def measure_costs(
+    device: Device, network: Network, batch: int, rule: str, filled: float, budget: float = BUDGET
+) -> Costs:
     """Times a stand-in of bounded size, and scales each layer's cost from its nearest likeness there.
 
     `filled` is the share of the first layer's inputs that are not zero.
@@ -37,7 +40,7 @@ def measure_costs(device: Device, network: Network, batch: int, rule: str, fille
             Network.dense(min(network.inputs, 1024), widths, min(network.outputs, 512), activations),
             min(batch, 128),
         )
-    times = time_layers(device, stand_in, rows, rule, filled)
+    times = time_layers(device, stand_in, rows, rule, filled, budget)
 
     def scaled(index: int, layer: Block, work: float) -> Cost:
         likeness = min(
@@ -55,11 +58,13 @@ def _distance(one: Block, other: Block) -> float:
     return abs(math.log(one.inputs / other.inputs)) + abs(math.log(one.width / other.width))
 
 
-def time_layers(device: Device, network: Network, batch: int, rule: str, filled: float) -> Costs:
+def time_layers(
+    device: Device, network: Network, batch: int, rule: str, filled: float, budget: float = BUDGET
+) -> Costs:
     schedule = Schedule(network, place(network, 1), batch, rule)
     times: dict[tuple[str, int | None], float] = {
         (task.kind, task.piece and task.piece.layer): seconds
-        for task, seconds in time_tasks(device, schedule, filled).items()
+        for task, seconds in time_tasks(device, schedule, filled, budget=budget).items()
     }
     kinds = "forward", "backward", "update"
     layers = [Cost(*(times.get((kind, index), 0.0) for kind in kinds)) for index in range(len(network.layers))]
@@ -67,7 +72,7 @@ def time_layers(device: Device, network: Network, batch: int, rule: str, filled:
 
 
 def time_tasks(
-    device: Device, schedule: Schedule, filled: float, rank: int = 0, budget: float = 0.02
+    device: Device, schedule: Schedule, filled: float, rank: int = 0, budget: float = BUDGET
 ) -> dict[Task, float]:
     """The best seconds for each task of one rank, with no messages.
 

@@ -11,7 +11,7 @@ from dfa.data.dataset import Dataset, Fingerprint, Zeros
 from dfa.data.preparation import Precedent, load
 from dfa.devices.base import Device
 from dfa.devices.choose import Demand, open_device
-from dfa.engine.costs import measure_costs
+from dfa.engine.costs import BUDGET, measure_costs
 from dfa.engine.learning import Learning, rounded_layers
 from dfa.engine.parameters import state_names
 from dfa.engine.sweep import Job, Sweep
@@ -53,8 +53,14 @@ class Outline(NamedTuple):
 
     @staticmethod
     def draw_up(
-        world: World, settings: Settings, console: Console, loader: Loader = load, checkpoint: Checkpoint | None = None
+        world: World,
+        settings: Settings,
+        console: Console,
+        loader: Loader = load,
+        checkpoint: Checkpoint | None = None,
+        ranks: int | None = None,
     ) -> Outline:
+        """`ranks` is for a plan of another size than this job."""
         earlier = world.attempt(lambda: precedent(settings, checkpoint), [0])
         data = world.attempt(lambda: loader(settings, earlier), [0])
         bare = world.from_root(lambda: data.without_arrays())
@@ -83,7 +89,8 @@ class Outline(NamedTuple):
         zeros = world.from_root(lambda: data.zeros() if data and plain and batch >= _LATE_OFFSETS_FROM else Zeros())
         if device.rounds and zeros.filled > _ROUNDED_ABOVE:
             zeros = Zeros()
-        costs = world.from_root(lambda: measure_costs(device, network, batch, settings.rule, zeros.filled))
+        budget = BUDGET if (ranks or world.size) > 1 else 0  # a lone rank has no placement to choose
+        costs = world.from_root(lambda: measure_costs(device, network, batch, settings.rule, zeros.filled, budget))
         return Outline(
             settings, data or bare, description, batch, device, costs, all(world.gather_all(device.exact_slices)), zeros
         )
@@ -171,5 +178,5 @@ class Run:
 def print_plan(world: World, settings: Settings, ranks: int, console: Console) -> None:
     if not 1 <= ranks <= 100_000:
         raise SharedError("--plan must be a number of ranks from 1 to 100,000")
-    outline = Outline.draw_up(world, settings, console)
+    outline = Outline.draw_up(world, settings, console, ranks=ranks)
     console.plan(outline.costs, outline.placement(ranks))

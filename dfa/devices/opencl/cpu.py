@@ -1,5 +1,6 @@
 """The OpenCL device for CPUs: one kernel, working in the host's own memory."""
 
+import hashlib
 import platform
 import sys
 from collections.abc import Sequence
@@ -88,16 +89,17 @@ class CpuDevice(OpenclDevice):
             "DOUBLE": self.dtype == np.float64,
         }
         family = program_source(cpu_text(shape, rounds=True), defines, Formulas(), Wants(tensors=True))
-        wanted = cpu_variants.Variant(wants, self.rounds, program_source("", defines, self.formulas, Wants()))
+        training = program_source("", defines, self.formulas, Wants())
+        wanted = cpu_variants.Variant(wants, self.rounds, hashlib.sha256(training.encode()).hexdigest())
 
         def source() -> str:
             return self._source(cpu_text(shape, self.rounds), wants, BF16=self.rounds, **defines)
 
-        variant = cpu_variants.chosen(device, family, wanted, numbered, source)
+        variant, text = cpu_variants.chosen(device, family, wanted, numbered, source)
         self._compiled = self._encoder.wants = variant.wants._replace(trains=wants.trains)
         self._kernels.clear()
         self._renew_tables()
-        self._build(variant.source, self._first_launch)
+        self._build(text, self._first_launch)
 
     def _first_launch(self, kernel: cl.Kernel) -> None:
         self._kernel = kernel

@@ -1,7 +1,7 @@
 """Finds a compiled program that will do, so that predicting uses the one that training compiled."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dfa.devices.opencl import kernel_cache
 from dfa.devices.opencl.encoder import Wants
@@ -12,8 +12,7 @@ class Variant(NamedTuple):
     wants: Wants
     rounds: bool
     training: str
-    """What tells one loss, rule and optimizer from another."""
-    source: str = ""
+    """A checksum of what tells one loss, rule and optimizer from another."""
 
     def serves(self, other: "Variant", numbered: int) -> bool:
         """Records already use the other's first `numbered` activations by their numbers."""
@@ -29,12 +28,18 @@ class Variant(NamedTuple):
         )
 
 
-def chosen(device: cl.Device, family: str, wanted: Variant, numbered: int, source: Callable[[], str]) -> Variant:
-    """An earlier one of the family, or else the wanted one, which is noted for later."""
-    for (activations, *flags), *fields in kernel_cache.earlier_variants(device, family):
-        earlier = Variant(Wants(tuple(tuple(map(tuple, rows)) for rows in activations), *flags), *fields)
-        if earlier.serves(wanted, numbered):
-            return earlier
-    variant = wanted._replace(source=source())
-    kernel_cache.note_variant(device, family, variant)
-    return variant
+def chosen(
+    device: cl.Device, family: str, wanted: Variant, numbered: int, source: Callable[[], str]
+) -> tuple[Variant, str]:
+    """An earlier one of the family, or else the wanted one, which is noted for later. Each comes with its source."""
+    earlier = kernel_cache.earlier_variant(device, family, lambda note: _from_note(note).serves(wanted, numbered))
+    if earlier:
+        return _from_note(earlier[0]), earlier[1]
+    text = source()
+    kernel_cache.note_variant(device, family, wanted, text)
+    return wanted, text
+
+
+def _from_note(note: Any) -> Variant:
+    (activations, *flags), *fields = note
+    return Variant(Wants(tuple(tuple(map(tuple, rows)) for rows in activations), *flags), *fields)

@@ -47,12 +47,25 @@ def _from_disk(context: cl.Context, source: str, first_launch: FirstLaunch) -> c
     if runtime.nvidia_generation(device):  # its driver has a cache that checks itself
         return _launched(runtime.build(context, source), first_launch)
     path = _path(device, source)
-    if not _is_intact(path):
-        with _sole_compiler():
-            if not _is_intact(path):  # another job may have compiled it while this one waited
-                return _compile_and_keep(context, source, first_launch, path)
-    _sweep_litter()
-    return _launched(runtime.build(context, path.with_suffix(".bin").read_bytes()), first_launch)
+    binary = path.with_suffix(".bin")
+    # A program that started PoCL itself has its files elsewhere, so its seal has the binary alone.
+    if len(_sealed_files(path)) >= (2 if runtime.is_pocl(device) else 1):
+        _sweep_litter()
+        return _launched(runtime.build(context, binary.read_bytes()), first_launch)
+    with _sole_compiler():
+        sealed, before = _sealed_files(path), _pocl_entries()  # another job may have compiled it meanwhile
+        if sealed:
+            program = _launched(runtime.build(context, binary.read_bytes()), first_launch)
+        else:
+            program = _launched(runtime.build(context, source, f"-DCACHE_ENTRY={os.urandom(8).hex()}"), first_launch)
+            binaries: Any = program.get_info(cl.program_info.BINARIES)
+        with suppress(OSError):  # a full disk costs only the next run's time
+            if not sealed:
+                binary.write_bytes(binaries[0])
+            new = [file for entry in _pocl_entries() - before for file in entry.rglob("*") if file.is_file()]
+            seal = {str(file): crc32(file.read_bytes()) for file in [binary, *sealed, *new]}
+            path.with_suffix(".seal").write_text(json.dumps(seal))
+    return program
 
 
 def _path(device: cl.Device, text: str) -> Path:
@@ -62,33 +75,26 @@ def _path(device: cl.Device, text: str) -> Path:
     return _folder() / hashlib.sha256(identity.encode()).hexdigest()[:32]
 
 
-def earlier_variants(device: cl.Device, family: str) -> list[Any]:
-    """What has been noted of the programs that differ from this text only in their formulas, the latest first."""
-    notes = []
-    for path in _folder().glob(f"{_path(device, family).name}-*.json"):
-        with suppress(OSError, ValueError):
+def earlier_variant(device: cl.Device, family: str, serves: Callable[[Any], bool]) -> tuple[Any, str] | None:
+    """The note and the source of the latest program that serves, of those that differ only in their formulas."""
+    found = []
+    for path in _folder().glob(f"{_path(device, family).name}-*.variant"):
+        with suppress(OSError, ValueError, TypeError), path.open("rb") as file:
+            heading = file.readline()
+            if serves(note := json.loads(heading)):
+                found.append((path.stat().st_mtime, path, note, len(heading)))
+    for _, path, note, start in sorted(found, reverse=True):
+        with suppress(OSError):
             text = path.read_bytes()
             if path.stem.endswith(f"-{crc32(text)}"):
-                notes.append((path.stat().st_mtime, json.loads(text)))
-    return [note for _, note in sorted(notes, key=lambda pair: -pair[0])]
+                return note, text[start:].decode()
+    return None
 
 
-def note_variant(device: cl.Device, family: str, note: object) -> None:
-    text = json.dumps(note).encode()
+def note_variant(device: cl.Device, family: str, note: object, source: str) -> None:
+    text = f"{json.dumps(note)}\n{source}".encode()
     with suppress(OSError):
-        Path(f"{_path(device, family)}-{crc32(text)}.json").write_bytes(text)
-
-
-def _compile_and_keep(context: cl.Context, source: str, first_launch: FirstLaunch, path: Path) -> cl.Program:
-    before = _pocl_entries()
-    program = _launched(runtime.build(context, source, f"-DCACHE_ENTRY={os.urandom(8).hex()}"), first_launch)
-    binaries: Any = program.get_info(cl.program_info.BINARIES)
-    with suppress(OSError):  # a full disk costs only the next run's time
-        path.with_suffix(".bin").write_bytes(binaries[0])
-        files = [file for entry in _pocl_entries() - before for file in entry.rglob("*") if file.is_file()]
-        seal = {str(file): crc32(file.read_bytes()) for file in [path.with_suffix(".bin"), *files]}
-        path.with_suffix(".seal").write_text(json.dumps(seal))
-    return program
+        Path(f"{_path(device, family)}-{crc32(text)}.variant").write_bytes(text)
 
 
 def _launched(program: cl.Program, first_launch: FirstLaunch) -> cl.Program:
@@ -96,12 +102,13 @@ def _launched(program: cl.Program, first_launch: FirstLaunch) -> cl.Program:
     return program
 
 
-def _is_intact(path: Path) -> bool:
-    try:
+def _sealed_files(path: Path) -> list[Path]:
+    """None at all, if one of them has changed."""
+    with suppress(OSError, ValueError, TypeError, AttributeError):
         seal = json.loads(path.with_suffix(".seal").read_bytes())
-        return bool(seal) and all(crc32(Path(file).read_bytes()) == checksum for file, checksum in seal.items())
-    except (OSError, ValueError, TypeError, AttributeError):
-        return False
+        if all(crc32(Path(file).read_bytes()) == checksum for file, checksum in seal.items()):
+            return list(map(Path, seal))
+    return []
 
 
 def _pocl_entries() -> set[Path]:
