@@ -124,6 +124,12 @@ INLINE int current_core(global const int *cores) {
   return cores[processor % PROCESSORS];
 }
 
+INLINE bool is_taken(Shared counters, int size, int core) {
+  SCALAR for (int other = 0; other < size; other++)
+    if (read_shared(&SEAT(counters, other)->count) && SEAT(counters, other)->core == core) return true;
+  return false;
+}
+
 // Linux often wakes two members on one core, and takes many milliseconds to part them. A member that finds itself
 // sharing steps aside, by briefly forbidding itself the team's cores. Nobody stays pinned.
 INLINE void step_aside(Shared counters, int size, global const int *cores) {
@@ -132,8 +138,7 @@ INLINE void step_aside(Shared counters, int size, global const int *cores) {
   SCALAR for (int word = 0; word < PROCESSORS / 32; word++) {
     vacant[word] = allowed[word];
     SCALAR for (int bit = 0; bit < 32 && allowed[word] >> bit; bit++)
-      SCALAR for (int other = 0; other < size; other++)
-        if (SEAT(counters, other)->core == cores[32 * word + bit]) vacant[word] &= ~(1u << bit);
+      if (is_taken(counters, size, cores[32 * word + bit])) vacant[word] &= ~(1u << bit);
   }
   if (system_call(SET_AFFINITY, 0, sizeof vacant, (size_t)vacant, 0) == 0)
     system_call(SET_AFFINITY, 0, sizeof allowed, (size_t)allowed, 0);
@@ -145,6 +150,7 @@ INLINE void step_aside(Shared counters, int size, global const int *cores) {
 APART int join(Shared counters, int size, global const int *cores) {
   const int arrival = atomic_inc(&ROLL(counters)->count);
   if (arrival >= CLOSED) return -1;
+  if (is_taken(counters, size, current_core(cores))) step_aside(counters, size, cores);
   const int core = SEAT(counters, arrival)->core = current_core(cores);
   advance_to(SEAT(counters, arrival), 1);
   if (arrival == 0) {
@@ -154,13 +160,10 @@ APART int join(Shared counters, int size, global const int *cores) {
   ROLLED while (!read_shared(&ANSWERED(counters)->count)) yield();
   if (ANSWERED(counters)->count < size) return -1;
   int member = 0;
-  bool shares = false;
   SCALAR for (int other = 0; other < size; other++) {
     while (!read_shared(&SEAT(counters, other)->count)) yield();
     const int other_core = SEAT(counters, other)->core;
     member += other_core < core || (other_core == core && other < arrival);
-    shares |= other_core == core && other < arrival;
   }
-  if (shares) step_aside(counters, size, cores);
   return member;
 }

@@ -4,6 +4,7 @@ import hashlib
 import platform
 import sys
 from collections.abc import Sequence
+from functools import partial
 from time import perf_counter, process_time
 from typing import NamedTuple
 
@@ -58,7 +59,10 @@ class CpuDevice(OpenclDevice):
         super().__init__(device, formulas, precision)
         self.threads = threads if only_plans else min(threads, device.max_compute_units)
         self._team = Team(self.threads)
-        self.shape = CpuShape.of(vector_bytes(device), self.dtype.itemsize, self.threads, profile.this_machine())
+        serves = not (formulas.trains or formulas.for_tensors)
+        self.shape = CpuShape.of(
+            vector_bytes(device), self.dtype.itemsize, self.threads, profile.this_machine(), serves
+        )
         self.skips_zeros = self.shape.skips_zeros
         self._can_pair = is_pocl(device) and self.shape.width == 16 and machine.has_feature("avx512_bf16")
         self.has_bf16 = self.rounds and self._can_pair
@@ -154,9 +158,6 @@ class CpuDevice(OpenclDevice):
         full = self._planned(todo, self.threads)
         plans = {self.threads: full}
 
-        def alone(first_tick: int, end_tick: int, first_step: int, end_step: int) -> None:
-            self._launch(full, batch, first_tick, end_tick, first_step, end_step)
-
         def together(first_tick: int, end_tick: int, first_step: int, end_step: int) -> None:
             """If some threads fail to come, nothing has run, and those that came get a plan of their own."""
             size = self._team.size
@@ -174,7 +175,7 @@ class CpuDevice(OpenclDevice):
                 if bound.threads in (1, size):
                     return
 
-        return alone if full.threads == 1 else together
+        return partial(self._launch, full, batch) if full.threads == 1 else together
 
     def _planned(self, todo: Sequence[Op], threads: int) -> _Bound:
         plan, first = self.planner.plan(todo, threads), len(self._table)
@@ -190,9 +191,13 @@ class CpuDevice(OpenclDevice):
             self._kernel.set_arg(9, self._table_buffer)
         super()._set_arguments()
 
-    def _launch(self, bound: _Bound, batch: int, *ticks_and_steps: int) -> None:
+    def _launch(
+        self, bound: _Bound, batch: int, first_tick: int, end_tick: int, first_step: int, end_step: int
+    ) -> None:
         if not self._arguments_set:
             self._set_arguments()
-        set_launch(self._kernel, pack_launch(bound[0], 0, batch, *self._pass, *ticks_and_steps, 0))
-        cl.enqueue_nd_range_kernel(self._queue, self._kernel, (bound[1],), (1,))
+        first_entry, threads = bound
+        launch = pack_launch(first_entry, 0, batch, *self._pass, first_tick, end_tick, first_step, end_step, 0)
+        set_launch(self._kernel, launch)
+        cl.enqueue_nd_range_kernel(self._queue, self._kernel, (threads,), (1,))
         self._queue.finish()

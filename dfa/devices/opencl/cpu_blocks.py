@@ -152,11 +152,10 @@ class Blocker:
             and all(each.columns <= full for each in matmuls)
         )
         # Of the panels under one head, only the last may be narrow.
-        joined = next(
-            (i + 1 for i, each in enumerate(matmuls) if not each.columns == each.b.stride == full), len(panels)
-        )
-        parts = even_parts(range(joined), ceil_div(joined, self._shape.sparse_panels if skips else 1))
-        for part in [*parts, *(range(i, i + 1) for i in range(joined, len(panels)))]:
+        ends = [i + 1 for i, each in enumerate(matmuls) if not each.columns == each.b.stride == full]
+        runs = [range(start, stop) for start, stop in pairwise(sorted({0, *ends, len(panels)}))]
+        most = self._shape.sparse_panels if skips else 1
+        for part in [part for run in runs for part in even_parts(run, ceil_div(len(run), most))]:
             wide = sum(len(panels[index]) for index in part) > 2 * self._shape.width
             head = [records.Sparse(len(part))] if skips and wide else []
             yield panels[part.start : part.stop], [*head, *matmuls[part.start : part.stop]]

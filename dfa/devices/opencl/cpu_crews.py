@@ -78,7 +78,8 @@ def loads_of(crews: Sequence[Crew], rows: int, shape: CpuShape) -> list[float]:
     for columns, members in crews:
         lanes = max(round_up(len(columns), shape.width), 2 * shape.width)  # a narrow tile waits for its loads
         own_rows = min(rows, round_up(ceil_div(rows, len(members)), ROW_UNIT))
-        fetched = (own_rows if len(crews) > 1 else 0) + (lanes if len(members) > 1 else 0)
+        inputs = own_rows * traffic if len(crews) > 1 else 0
+        weights = lanes * (1 if shape.serves else traffic) if len(members) > 1 else 0
         for member in members:
-            loads[member] += own_rows * lanes + traffic * fetched
+            loads[member] += own_rows * lanes + inputs + weights
     return loads

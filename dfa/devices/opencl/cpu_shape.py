@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 from dfa.basics.parts import ceil_div, even_parts
 from dfa.devices.profile import Profile
@@ -20,12 +21,14 @@ class CpuShape:
     """Numbers in a cache line."""
     threads: int
     profile: Profile
+    serves: bool
+    """Whether the weights never change, so that each core may keep a copy."""
 
     @staticmethod
-    def of(vector_bytes: int, itemsize: int, threads: int, profile: Profile) -> CpuShape:
+    def of(vector_bytes: int, itemsize: int, threads: int, profile: Profile, serves: bool) -> CpuShape:
         # AVX2 has 16 registers. AVX-512 and NEON have 32.
         panel = 2 if vector_bytes == 32 else 4
-        return CpuShape(vector_bytes // itemsize, panel, LINE_BYTES // itemsize, threads, profile)
+        return CpuShape(vector_bytes // itemsize, panel, LINE_BYTES // itemsize, threads, profile, serves)
 
     @property
     def skips_zeros(self) -> bool:
@@ -45,4 +48,13 @@ class CpuShape:
         return max(1, min(self.threads, int(work // self.profile.work_a_thread)))
 
     def tiles(self, columns: range) -> list[range]:
-        return even_parts(columns, ceil_div(len(columns), self.panel * self.width), self.width)
+        """Nearly equal. Where it can, a narrow one follows a full one, since the sparse matmul takes those together."""
+        full = self.panel * self.width
+        widths = [len(part) for part in even_parts(columns, ceil_div(len(columns), full), self.width)]
+        fulls = widths.count(full)
+        paired = min(fulls, len(widths) - fulls)
+        ordered = [full] * (fulls - paired)
+        for narrow in widths[fulls : fulls + paired]:
+            ordered += [full, narrow]
+        edges = accumulate([*ordered, *widths[fulls + paired :]], initial=0)
+        return [columns[start:stop] for start, stop in pairwise(edges)]
