@@ -17,7 +17,7 @@ from dfa.devices import profile
 from dfa.devices.base import Program, paged_zeros
 from dfa.devices.memory import Arena, Panel
 from dfa.devices.opencl import cpu_variants
-from dfa.devices.opencl.cpu_crews import best_crews, best_panels, members_of
+from dfa.devices.opencl.cpu_crews import Left, best_crews, best_panels, members_of
 from dfa.devices.opencl.cpu_plan import Planner
 from dfa.devices.opencl.cpu_shape import CpuShape
 from dfa.devices.opencl.cpu_shares import layer_sharers
@@ -112,7 +112,7 @@ class CpuDevice(OpenclDevice):
         self._launch(_Bound(0, 1), 1, 0, 0, 0, 0)
 
     def panels(self, inputs: int, width: int, batch: int) -> list[Panel]:
-        panels = best_panels(width, batch, self._sharers(inputs, width, batch), self.shape)
+        panels = best_panels(width, Left(batch, inputs), self._sharers(inputs, width, batch), self.shape)
         return [Panel(len(panel), round_up(len(panel), self.shape.width)) for panel in panels]
 
     def serving_panels(self, inputs: int, width: int, batch: int) -> list[Panel]:
@@ -128,7 +128,8 @@ class CpuDevice(OpenclDevice):
     def input_copies(self, inputs: int, width: int, batch: int) -> int:
         """A few threads each gather for themselves, and a large batch block by block. Many share one gathering."""
         threads, constants = self._sharers(inputs, width, batch), self.shape.profile
-        crews = best_crews(best_panels(width, batch, threads, self.shape), batch, threads, self.shape)
+        left = Left(batch, inputs)
+        crews = best_crews(best_panels(width, left, threads, self.shape), left, threads, self.shape)
         is_small = batch * inputs <= constants.gathered_whole
         readers = members_of(crews) if is_small else len(crews)
         if readers > constants.own_copies and batch * inputs <= _SHARED_BATCH:
@@ -157,6 +158,7 @@ class CpuDevice(OpenclDevice):
     def bind(self, todo: Sequence[Op], batch: int) -> Program:
         full = self._planned(todo, self.threads)
         plans = {self.threads: full}
+        counters, stalls = self._counters.view(np.int32), self._counters["stalled"][2::2]
 
         def together(first_tick: int, end_tick: int, first_step: int, end_step: int) -> None:
             """If some threads fail to come, nothing has run, and those that came get a plan of their own."""
@@ -165,13 +167,13 @@ class CpuDevice(OpenclDevice):
                 if size not in plans:
                     plans[size] = self._planned(todo, size)
                 bound = plans[size]
-                self._counters.view(np.int32).fill(0)
+                counters.fill(0)
                 began, busy = perf_counter(), process_time()
                 self._launch(bound, batch, first_tick, end_tick, first_step, end_step)
                 if end_tick - first_tick > _SHORT_LAUNCH:
-                    stalled = self._counters["stalled"][2 : 2 + 2 * bound.threads : 2].mean() / 100
+                    stalled = sum(stalls[: bound.threads].tolist()) / bound.threads / 100
                     self._team.launched(bound.threads, perf_counter() - began, process_time() - busy, stalled)
-                size = int(self._counters["count"][1])
+                size = counters.item(COUNTER_INTS)  # how many answered the roll
                 if bound.threads in (1, size):
                     return
 

@@ -24,18 +24,25 @@ class Crew(NamedTuple):
     """Among the matrix's threads."""
 
 
+class Left(NamedTuple):
+    """The size of the matrix that the weights multiply."""
+
+    rows: int
+    depth: int
+
+
 def members_of(crews: Sequence[Crew]) -> int:
     return max(crew.members.stop for crew in crews)
 
 
 @lru_cache(4096)
-def best_crews(panels: tuple[range, ...], rows: int, threads: int, shape: CpuShape) -> list[Crew]:
-    """For a product of this many rows with these panels, on at most so many threads."""
-    return min(_dealings(panels, threads), key=lambda crews: _time(crews, rows, shape))
+def best_crews(panels: tuple[range, ...], left: Left, threads: int, shape: CpuShape) -> list[Crew]:
+    """On at most so many threads."""
+    return min(_dealings(panels, threads), key=lambda crews: _time(crews, left, shape))
 
 
 @lru_cache(1024)
-def best_panels(width: int, rows: int, threads: int, shape: CpuShape) -> tuple[range, ...]:
+def best_panels(width: int, left: Left, threads: int, shape: CpuShape) -> tuple[range, ...]:
     """Those that can be dealt out best. The widest panels win a tie."""
     lines, narrowest = ceil_div(width, shape.line), ceil_div(_FEWEST_VECTORS * shape.width, shape.line)
     counts = {count for turns in range(1, threads + 1) if (count := threads // turns) * narrowest <= lines}
@@ -46,7 +53,7 @@ def best_panels(width: int, rows: int, threads: int, shape: CpuShape) -> tuple[r
     plain, *others = (tuple(panel for run in runs for panel in shape.tiles(run)) for runs in cuts)
     fewest = min(_FEWEST_VECTORS, shape.panel) * shape.width
     choices = [plain, *(panels for panels in others if min(map(len, panels[:-1]), default=fewest) >= fewest)]
-    return min(choices, key=lambda panels: _time(best_crews(panels, rows, threads, shape), rows, shape))
+    return min(choices, key=lambda panels: _time(best_crews(panels, left, threads, shape), left, shape))
 
 
 def _dealings(panels: Sequence[range], threads: int) -> Iterator[list[Crew]]:
@@ -68,18 +75,19 @@ def _runs(panels: Sequence[range], count: int) -> list[range]:
     return [range(start, stop) for start, stop in zip(cuts, cuts[1:], strict=False)]
 
 
-def _time(crews: Sequence[Crew], rows: int, shape: CpuShape) -> float:
-    return max(loads_of(crews, rows, shape))
+def _time(crews: Sequence[Crew], left: Left, shape: CpuShape) -> float:
+    return max(loads_of(crews, left, shape))
 
 
-def loads_of(crews: Sequence[Crew], rows: int, shape: CpuShape) -> list[float]:
+def loads_of(crews: Sequence[Crew], left: Left, shape: CpuShape) -> list[float]:
     """Each member's work for each term, with what it must fetch from other cores."""
     loads, traffic = [0.0] * members_of(crews), shape.profile.traffic_work
     for columns, members in crews:
         lanes = max(round_up(len(columns), shape.width), 2 * shape.width)  # a narrow tile waits for its loads
-        own_rows = min(rows, round_up(ceil_div(rows, len(members)), ROW_UNIT))
+        own_rows = min(left.rows, round_up(ceil_div(left.rows, len(members)), ROW_UNIT))
         inputs = own_rows * traffic if len(crews) > 1 else 0
-        weights = lanes * (1 if shape.serves else traffic) if len(members) > 1 else 0
+        # A crew that trains passes round its new weights, and its δ, whose cost is spread over the terms.
+        shared = lanes if shape.serves else traffic * lanes * (1 + own_rows / left.depth)
         for member in members:
-            loads[member] += own_rows * lanes + inputs + weights
+            loads[member] += own_rows * lanes + inputs + (shared if len(members) > 1 else 0)
     return loads

@@ -16,7 +16,7 @@ import numpy as np
 
 from dfa.basics.parts import LINE, even_parts, round_up
 from dfa.devices.memory import Arena, Matrix, View
-from dfa.devices.opencl.cpu_crews import ROW_UNIT, Crew, best_crews, loads_of, members_of
+from dfa.devices.opencl.cpu_crews import ROW_UNIT, Crew, Left, best_crews, loads_of, members_of
 from dfa.devices.opencl.cpu_shape import CpuShape
 from dfa.devices.ops import (
     AddWinners,
@@ -109,9 +109,10 @@ class Sharing:
         fair = sum(layer.work(shape) for layer, count in zip(layers, counts, strict=True) if count == 1) / shape.threads
         loads, first, run = np.zeros(shape.threads), 0, 0.0
         for layer, count in zip(layers, counts, strict=True):
-            layer.crews = best_crews(_panels(layer.weights.whole, layer.rows, shape), layer.rows, count, shape)
+            left = Left(layer.rows, layer.weights.rows)
+            layer.crews = best_crews(_panels(layer.weights.whole, layer.rows, shape), left, count, shape)
             own = np.zeros(shape.threads)
-            own[: members_of(layer.crews)] = loads_of(layer.crews, layer.rows, shape)
+            own[: members_of(layer.crews)] = loads_of(layer.crews, left, shape)
             own *= layer.work(shape) / own.sum()
             has_its_share = run + layer.work(shape) / 2 > fair and run > 2 * shape.profile.work_a_thread
             if count > 1 or not run or has_its_share:
@@ -198,7 +199,7 @@ class Sharing:
             if _edges(op.panelled) == _edges(op.weights.whole):
                 return layer.crews
         threads = self._shape.sharers(rows * depth * round_up(op.out.shape[1], LINE))
-        return best_crews(_panels(op.panelled, rows, self._shape), rows, threads, self._shape)
+        return best_crews(_panels(op.panelled, rows, self._shape), Left(rows, max(1, depth)), threads, self._shape)
 
     def _own(self, view: View, thread: int) -> View:
         """A thread gathers a small batch faster than it could fetch it from another."""
