@@ -126,7 +126,8 @@ class Sharing:
         shape, counts = self._shape, list[int]()
         for layer in layers:
             count = shape.sharers(layer.work(shape))
-            if counts and counts[-1] >= _SHARES_IN_A_THREADS_WORK:  # its inputs must cross between cores anyway
+            # The inputs of many threads must cross between cores anyway, and those that serve keep to their rows.
+            if counts and (counts[-1] >= _SHARES_IN_A_THREADS_WORK or shape.serves):
                 count = max(count, min(counts[-1], shape.sharers(layer.work(shape) * _SHARES_IN_A_THREADS_WORK)))
             counts.append(count)
         return [min(counts[0], shape.threads - 1), *[1] * (len(layers) - 1)] if self._hands_on(layers) else counts
