@@ -108,8 +108,11 @@ class Model:
 
     def _run(self, data: Data, finish: Callable[[Array], Array]) -> Array:
         """What `finish` makes of the output layer's sums."""
-        if type(data) is np.ndarray and data.shape in self._single_shapes and data.dtype.kind in "uf":
-            return finish(self._predictor.single(self._lone_sample(data)))
+        if type(data) is np.ndarray and data.shape in self._single_shapes:
+            if data.dtype is _BYTES and self._bounds is None:
+                return finish(self._predictor.single(data))
+            if data.dtype.kind in "uf":
+                return finish(self._predictor.single(self._lone_sample(data)))
         samples = self._samples(data)
         arrays = Arrays(len(samples), self.description.encoding.inputs(samples, self.description.precision))
         return np.asarray(self._predictor.run(arrays, finish))
@@ -117,8 +120,6 @@ class Model:
     def _lone_sample(self, data: Array) -> Array:
         """As `Encoding.inputs` would give it, with as little work as possible."""
         bounds = self._bounds
-        if data.dtype is _BYTES and bounds is None:
-            return data
         sample = _finite(data.astype(self.description.precision, copy=False))
         return sample if bounds is None else np.minimum(np.maximum(sample.ravel(), bounds[0]), bounds[1])
 
