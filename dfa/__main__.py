@@ -5,7 +5,7 @@ import runpy
 import sys
 from importlib.metadata import version
 
-COMMANDS = ("train", "predict", "plot", "bench", "export", "demo", "doctor")
+COMMANDS = ("train", "predict", "generate", "plot", "bench", "export", "demo", "doctor")
 
 
 def main() -> None:

@@ -136,10 +136,11 @@ def _watch(callback: Callback, run: Run, row: Row) -> bool:
         parts = [worker.world.move(own.get(piece), worker.placement.owner[piece], 0) for piece in pieces]
         return [np.hstack([part for part in parts if part is not None])] if worker.world.rank == 0 else []
 
-    trained = layers[-1:] if sweep.schedule.route == "none" else layers
     trained = [
-        pieces for pieces in trained if worker.network.layers[pieces[0].layer].sliceable
-    ]  # others have no one δa
+        pieces
+        for index, pieces in enumerate(layers)
+        if sweep.schedule.rule_of(index) and worker.network.layers[index].sliceable  # others have no one δa
+    ]
     epoch = Epoch(
         dict(row), whole("weight"), whole("bias"), whole("feedback"), [d for each in trained for d in deltas(each)]
     )

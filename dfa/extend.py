@@ -5,7 +5,7 @@ from collections.abc import Callable, MutableMapping
 from typing import ParamSpec, TypeVar
 
 from dfa.errors import DfaError
-from dfa.formulas.activations import ACTIVATIONS
+from dfa.formulas.activations import ACTIVATIONS, BUILT_IN
 from dfa.formulas.expr import Expr, exp, log, maximum, minimum, sign, sqrt, tanh, where
 from dfa.formulas.losses import LOSSES, Loss
 from dfa.formulas.optimizers import OPTIMIZERS, Optimizer, Step
@@ -23,7 +23,7 @@ __all__ = [
 
 T = TypeVar("T")
 P = ParamSpec("P")
-_BUILT_IN = {*ACTIVATIONS, *LOSSES, *OPTIMIZERS, *RULES, *LAYERS}
+_BUILT_IN = {*BUILT_IN, *LOSSES, *OPTIMIZERS, *RULES, *LAYERS} - {"local"}
 
 
 def _add(registry: MutableMapping[str, T], name: str, item: T) -> None:

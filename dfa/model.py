@@ -19,6 +19,7 @@ from dfa.data.in_memory import read_object
 from dfa.data.preparation import labelled
 from dfa.data.samples import Samples
 from dfa.data.table import Table
+from dfa.data.text import windows_of
 from dfa.errors import DfaError
 from dfa.network import Slice
 from dfa.parallel.world import World
@@ -27,6 +28,7 @@ from dfa.runs.model_file import ModelFile
 from dfa.runs.tensor_file import write_tensors
 from dfa.serving.onnx_file import write_onnx
 from dfa.serving.predictor import Predictor
+from dfa.serving.sampling import continuation
 
 Data = ArrayLike | Path
 """An array with a sample along its first axis, a data frame, or anything that --data takes."""
@@ -77,8 +79,19 @@ class Model:
         """Accuracy, or R² for regression. A table or file may bring its own targets."""
         encoding = self.description.encoding
         samples, coding = labelled(self._read(data, targets), encoding, []), encoding.targets
+        if encoding.tokens:
+            if samples.targets is None:
+                raise DfaError("the data has no targets")
+            return float(np.mean(self._run(samples.inputs, self.description.answers) == samples.targets))
         score = coding.score(self._run(samples.inputs, self.description.answers), coding.encode(samples))
         return score["accuracy" if self.labels else "r2"]
+
+    def generate(
+        self, prompt: str = "", length: int = 500, temperature: float = 0.8, top_k: int | None = None, seed: int = 0
+    ) -> str:
+        """A language model's prompt, with `length` more characters. A temperature of 0 takes the likeliest."""
+        more = continuation(self.description, self._predictor.single, prompt, length, temperature, top_k, seed)
+        return prompt + "".join(more)
 
     def features(self, data: Data) -> Array:
         """The numbers that a table's rows or strokes become before scaling: what an exported model takes."""
@@ -132,6 +145,8 @@ class Model:
         return self.description.encoding.samples(self._read(data, None))
 
     def _read(self, data: Data, targets: ArrayLike | None) -> Samples | Table:
+        if self.description.encoding.tokens:
+            return windows_of(data, targets, self.description.encoding)
         if not isinstance(data, str | Path):
             return read_object("the data", data, targets)
         train, test = self.description.encoding.read(str(data))
@@ -142,7 +157,11 @@ class Model:
     @cached_property
     def _single_shapes(self) -> set[tuple[int, ...]]:
         encoding = self.description.encoding
-        return {(1, *encoding.shape), (1, encoding.features)} if encoding.takes_raw_inputs else set()
+        return (
+            {(1, *encoding.shape), (1, encoding.features)}
+            if encoding.takes_raw_inputs and not encoding.tokens
+            else set()
+        )
 
     @cached_property
     def _predictors(self) -> dict[int, Predictor]:

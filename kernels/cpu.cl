@@ -23,6 +23,7 @@ APART void tensor_operation(const Memory *memory, global const Entry *entry, int
   switch (entry->kind) {
     case ELEMENTWISE: DO(Elementwise, elementwise(memory, op, step, ALL))
 #if TENSORS
+    case ATTENTION: DO(Attention, attention(memory, op, step))
     case REDUCE: DO(Reduce, reduce(memory, op, step, ALL))
     case TAKE: DO(Take, take(memory, op, step, ALL))
     case SCATTER_ADD: DO(ScatterAdd, scatter_add(memory, op, step, ALL))

@@ -66,14 +66,13 @@ INLINE vec target_row(const Memory *memory, const long *samples, int columns, lo
 INLINE void score_samples(const Memory *memory, RECORD(Score) op, int step, int row, global const real *z,
                           global real *error) {
   const int columns = op->columns, count = min((int)op->rows - row, WIDTH);
-  const long position = (long)step * memory->batch + op->first_sample + row;
+  const long position = (long)step * memory->batch + op->first_row + row;
   Lanes label, share, loss, best;
   long samples[WIDTH];
   SCALAR for (int i = 0; i < WIDTH; i++) {
-    samples[i] = sample_at(memory, position + i);
+    samples[i] = target_of(memory, op, step, op->first_row + row + i, share.lane + i);
     label.lane[i] = memory->targets[samples[i]];
     prefetch_line(memory->targets + sample_at(memory, position + i + memory->batch));
-    share.lane[i] = share_of_mean(memory, step, position + i);
   }
 
 #define FOR_OUTPUTS ROLLED for (long c = 0, at = 0; c < columns; c++, at += WIDTH)

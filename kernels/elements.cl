@@ -47,6 +47,16 @@ INLINE real share_of_mean(const Memory *memory, int step, long position) {
   return position < memory->samples ? 1 / (real)min((long)memory->batch, left) : 0;
 }
 
+// Where a row of outputs has its target, and the weight of its loss. A sample has `op->positions` rows.
+INLINE long target_of(const Memory *memory, RECORD(Score) op, int step, uint row, real *share) {
+  const uint positions = op->positions, sample = positions == 1 ? row : row / positions;
+  const long position = (long)step * memory->batch + sample;
+  *share = share_of_mean(memory, step, position);
+  if (positions == 1) return sample_at(memory, position);
+  *share /= positions;
+  return sample_at(memory, position) * positions + row - sample * positions;
+}
+
 INLINE real input_at(const Memory *memory, long index) {
   return memory->byte_inputs ? (real)memory->inputs[index] : ((global const real *)memory->inputs)[index];
 }

@@ -21,7 +21,8 @@ INLINE void score_job(const Memory *memory, RECORD(Score) op, local real4 *room,
   const int row = min((int)(job * samples + item / lanes), (int)op->rows - 1);
   const bool works = item / lanes < samples && job * samples + item / lanes < op->rows;
   const int used_lanes = min(lanes, outputs);
-  const long position = (long)step * memory->batch + op->first_sample + row, sample = sample_at(memory, position);
+  real share;
+  const long sample = target_of(memory, op, step, op->first_row + row, &share);
   global const real *z = row_of(memory, op->outputs, step, row);
   global const real *targets = memory->targets + sample * (DENSE_TARGETS ? outputs : 1);
   const real label = targets[0];
@@ -59,7 +60,7 @@ INLINE void score_job(const Memory *memory, RECORD(Score) op, local real4 *room,
     slopes += slope;
   }
   shown = show(room, 2, item, lanes, loss, slopes);
-  const real pull = total_of(shown + GROUP, used_lanes) / total, share = share_of_mean(memory, step, position);
+  const real pull = total_of(shown + GROUP, used_lanes) / total;
   global real *error = row_of(memory, op->error, step, row), *scores = row_of(memory, op->scores, step, row);
   FOR_OUTPUTS {
     LOSS_TERM;

@@ -2,7 +2,7 @@
 # Regenerates this machine's folder in results/. Run nothing else meanwhile.
 #
 # Usage: DFA_EXTRAS=peers scripts/run scripts/results.sh PART...
-# Parts: runs scaling simulate peers interfaces gestures stability accuracy bf16 tensor profile plans startup
+# Parts: runs scaling simulate peers interfaces gestures stability accuracy bf16 tensor profile plans startup blocks
 #        and, where the machine has them: gpu (a GPU), threads and pipeline (16 cores)
 #
 #   MNIST, FASHION_MNIST, CIFAR10  where those are (default: downloaded by name)
@@ -43,7 +43,7 @@ for part in "$@"; do
     peers | accuracy | bf16 | gpu | threads | profile) bench "$part" --mnist "$mnist" --cifar10 "$cifar10" --fashion-mnist "${FASHION_MNIST:-fashion-mnist}" ;;
     interfaces) bench interfaces --mnist "$mnist" ${TABLES:+--tables "$TABLES"} ;;
     gestures) bench gestures --data "$GESTURES/gestures-train.csv.gz" --test-data "$GESTURES/gestures-test.csv.gz" ;;
-    tensor | plans | startup) bench "$part" ;;
+    blocks | tensor | plans | startup) bench "$part" ;;
     stability) bench stability --mnist "$mnist" ;;
     *) echo "error: there is no part named $part" >&2 && exit 2 ;;
   esac

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-WEIGHTS, FEEDBACK, SPLIT, SHUFFLE, STEP_DRAWS = range(5)
+WEIGHTS, FEEDBACK, SPLIT, SHUFFLE, STEP_DRAWS, WINDOWS = range(6)
 
 
 def generator(purpose: int, seed: int, *keys: int) -> np.random.Generator:

@@ -3,6 +3,7 @@
   speedup     (the default) trains on several rank counts, against one process
   simulate    predicts the speed-up on other machines, and recommends settings
   peers       times JAX, PyTorch and scikit-learn on the same work
+  blocks      checks and times transformers and residual networks, beside JAX and PyTorch
   gpu         checks a GPU's results, and times it beside JAX and PyTorch
   threads     times one process on 1, 2, 4… cores, beside JAX and PyTorch
   accuracy    trains the presets that match published results
@@ -185,6 +186,13 @@ def plans(arguments: list[str]) -> None:
     _finish(jobs.result_path(request.out, request.name), "plans", result, plans.as_table(result))
 
 
+def blocks(arguments: list[str]) -> None:
+    from dfa.bench import blocks, jobs
+
+    request, result = _parser("blocks", blocks.__doc__).parse_args(arguments), blocks.measure()
+    _finish(jobs.result_path(request.out, request.name), "blocks", result, blocks.as_table(result))
+
+
 def startup(arguments: list[str]) -> None:
     from dfa.bench import jobs, startup
 
@@ -279,7 +287,7 @@ def main(world: World) -> None:
     if world.size > 1:
         raise SharedError("run dfa.bench without mpiexec: it launches its own jobs")
     every = [speedup, simulate, peers, gpu, threads, accuracy, bf16, stability, gestures, interfaces, tensor]
-    every += [startup, plans, profile]
+    every += [blocks, startup, plans, profile]
     modes = {mode.__name__: mode for mode in every}
     arguments = sys.argv[1:]
     modes[arguments.pop(0) if arguments and arguments[0] in modes else "speedup"](arguments)

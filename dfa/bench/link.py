@@ -31,7 +31,11 @@ def main(world: World) -> None:
     def round_trip(transport: str, batch: int, width: int) -> float:
         """A layer's output goes one way and a tiny error comes back, with no arithmetic."""
         placement = Placement(((Slice(0, 0, width),), (Slice(1, 0, 2),)), helper=1)
-        job = Job(Schedule(Network.dense(1, [width], 2, ["relu"]), placement, batch, "dfa"), batch, computes=False)
+        job = Job(
+            Schedule(Network.dense(1, [width], 2, ["relu"]), placement, batch, "dfa"),
+            batch,
+            skipped=("forward", "score", "update"),
+        )
         (sweep,) = Worker(world, device, [job], np.ones((2, 1)), transport).sweeps
         times = []
         for _ in range(9):

@@ -53,6 +53,8 @@ def predict_file(world: World, request: Namespace) -> None:
 
 
 def _samples(request: Namespace, description: Description, console: Console) -> Samples:
+    if description.network.is_language:
+        raise DfaError("this is a language model: sample from it with dfa.generate, or call it from Python")
     outs = [Path(out).resolve() for out in (request.out, request.confusion) if out]
     for out in outs:
         of_a_run = out.name in (CONFIG, ENCODING, METRICS, SUMMARY, DIAGNOSTICS) and out.with_name(CONFIG).exists()

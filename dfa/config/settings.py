@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,12 +18,14 @@ from dfa.formulas.optimizers import OPTIMIZERS
 from dfa.formulas.rates import SCHEDULES
 from dfa.network.initial import INITIALISERS
 from dfa.network.layers import is_pool
-from dfa.rules import RULES
+from dfa.rules import RULES, Rules
 
 T = TypeVar("T")
 FEATURE_SETS = ("coordinates", "grid", "sincos")
 SPACINGS = ("length", "time")
 DEFAULT_LAYERS = 100, 50, 30
+DEFAULT_BLOCKS = ("transformer128h4",) * 4
+"""Of a language model."""
 DEVICES = ("auto", "opencl", "opencl:cpu", "opencl:gpu", "numpy")
 
 
@@ -48,7 +51,14 @@ class Settings:
     header: bool | None = _setting(
         None, parse.boolean, "", "whether a table's first row names its columns (default: found out)"
     )
-    task: str | None = _choice(None, ("classify", "regress"), "by default, what the targets suggest")
+    task: str | None = _choice(
+        None,
+        ("classify", "regress", "language"),
+        "by default, what the targets suggest; language predicts a text's next character",
+    )
+    context: int | None = _setting(
+        None, parse.integer(2, 65_536), "N", "characters that a language model sees (default: 64)"
+    )
     na_label: bool | None = _setting(
         None, parse.boolean, "", "whether NA, NULL and the like are classes in a table's target (default: found out)"
     )
@@ -74,7 +84,7 @@ class Settings:
         None,
         parse.layer_words,
         "LAYERS",
-        "hidden layers, such as 7x240 or conv32x5,pool2,64 (default: 100,50,30, and wider for over 30 outputs)",
+        "hidden layers, such as 7x240, conv32x5,pool2,64, 8xres128 or 4xtransformer128h4 (default: 100,50,30)",
     )
     activation: tuple[str, ...] = _setting(
         ("relu",),
@@ -83,15 +93,21 @@ class Settings:
         f"{', '.join(ACTIVATIONS)}: for all, or one each",
     )
     output_activation: str = _choice("identity", ACTIVATIONS, "applied to the outputs before the loss")
+    bias: bool = _setting(True, parse.boolean, "", "whether the built-in blocks have biases")
     initialiser: str | None = _choice(None, INITIALISERS, "of the weights (default: by the network's depth)")
     weight_scale: float = _setting(1.0, parse.positive, "X", "multiplies the initial weights")
     init: str | None = _setting(None, str, "MODEL", "start from these tensors, feedback matrices included")
 
-    rule: str = _choice("dfa", RULES, "where each layer's δ comes from")
+    rule: str = _setting(
+        "dfa",
+        parse.rule_names,
+        "NAME[,NAME…]",
+        f"{', '.join(RULES)}: where δ comes from, for all hidden layers or one each",
+    )
     feedback: str | None = _choice(
         None,
-        ("aligned", "independent", "supplied"),
-        "B from the initial weights above, drawn afresh, or from --init (default: aligned, but independent for fa)",
+        ("aligned", "independent", "tracking", "supplied"),
+        "B from the initial weights above (the default), drawn afresh, following the weights above, or from --init",
     )
     feedback_seed: int | None = _setting(None, parse.integer(0), "N", "seed of an independent B (default: --seed)")
     feedback_scale: float = _setting(1.0, parse.positive, "X", "B has deviation X / √width")
@@ -103,6 +119,7 @@ class Settings:
     )
     dropout: float = _setting(0.0, parse.fraction, "P", "the chance of dropping a dense hidden unit")
     l2: float = _setting(0.0, parse.non_negative, "X", "adds X·w to each weight's gradient; adamw shrinks w by lr·X")
+    clip: float | None = _setting(None, parse.positive, "X", "the largest norm that a block's gradient may have")
     optimizer: str = _choice("adam", OPTIMIZERS, "how a gradient changes the weights")
     lr: tuple[float, ...] | None = _setting(
         None,
@@ -118,6 +135,7 @@ class Settings:
     epochs: int | None = _setting(
         None, parse.integer(1), "N", "passes over the data (default: 10, more for small data)"
     )
+    steps: int | None = _setting(None, parse.integer(1), "N", "the run's length, in place of --epochs")
     patience: int | None = _setting(
         None, parse.integer(1), "N", "stop after N epochs with no better validation, and keep the best"
     )
@@ -161,15 +179,19 @@ class Settings:
     """Those that were given directly, rather than by a preset or a file."""
 
     def __post_init__(self) -> None:
-        words, rule = DEFAULT_LAYERS if self.layers is None else self.layers, RULES[self.rule]
+        usual = DEFAULT_BLOCKS if self.task == "language" else DEFAULT_LAYERS
+        words, rules = usual if self.layers is None else self.layers, Rules(self.rule)
         hidden = sum(not is_pool(str(word)) for word in words)
         if len(self.activation) not in (1, hidden):
             raise DfaError(f"--activation has {len(self.activation)} names for {hidden} hidden layers")
         if self.lr and len(self.lr) not in (1, hidden + 1):
             raise DfaError(f"--lr has {len(self.lr)} rates for {hidden + 1} layers, counting the output layer")
-        if self.delay and rule.route != "direct":
+        _check_rules(rules, hidden)
+        if {"epochs", "steps"} <= self.flagged and self.epochs and self.steps:
+            raise DfaError("--epochs and --steps both set the run's length: give one of them")
+        if self.delay and ("direct" not in rules.routes or "layerwise" in rules.routes):
             raise DfaError("--delay needs a rule with direct feedback; the others pipeline with --micro-batches")
-        aligned = self.feedback == "aligned" or (self.feedback is None and rule.route == "direct")
+        aligned = self.feedback in ("aligned", "tracking") or (self.feedback is None and "direct" in rules.routes)
         if self.feedback_seed is not None and aligned:
             raise DfaError(
                 "--feedback-seed needs --feedback independent: an aligned B follows from the initial weights"
@@ -178,8 +200,20 @@ class Settings:
             raise DfaError("--feedback supplied needs --init, with a file that holds the matrices")
         if (self.redraw_validation or self.patience or self.keep in ("auto", "best")) and not self.validation:
             raise DfaError("--redraw-validation, --patience and --keep auto or best need --validation above 0")
+        if self.task == "language" and (self.redraw_validation or self.coding != "one-hot"):
+            raise DfaError("--redraw-validation and --coding cannot go with --task language")
         if self.gpus and self.device in ("opencl:cpu", "numpy"):
             raise DfaError(f"--gpus cannot go with --device {self.device}")
+
+
+def _check_rules(rules: Rules, hidden: int) -> None:
+    if len(rules.each) not in (1, hidden):
+        raise DfaError(f"--rule has {len(rules.each)} names for {hidden} hidden layers")
+    if len({rule.signal for rule in rules.each if rule.signal}) > 1:
+        raise DfaError("--rule: only one of the rules may have a signal of its own")
+    for below, above in pairwise(rules.each):
+        if below.route == "layerwise" and above.route == "none":
+            raise DfaError("--rule: a frozen layer passes nothing back to the one below. Give it a rate of 0 in --lr")
 
 
 FLAGS = [setting for setting in fields(Settings) if setting.metadata]

@@ -64,7 +64,10 @@ def chosen(given: Mapping[str, Any], read_config: Callable[[Path], dict[str, Any
         raise DfaError(f"--preset must be one of {', '.join(preset_names())}, not {preset!r}")
     from_preset = read_toml(PRESETS / f"{preset}.toml") if preset else {}
     from_files = from_preset | (read_config(Path(config)) if config else {})
-    return _underived(from_files) | _underived(_direct(given))
+    direct, earlier = _underived(_direct(given)), _underived(from_files)
+    if direct.keys() & {"epochs", "steps"}:  # either replaces a file's length
+        earlier = {name: value for name, value in earlier.items() if name not in ("epochs", "steps")}
+    return earlier | direct
 
 
 def flagged(given: Mapping[str, Any]) -> frozenset[str]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from typing import TypeVar
 
 from dfa.network.layers import is_layer
+from dfa.rules import RULES
 
 T = TypeVar("T")
 
@@ -60,6 +61,22 @@ def list_of(parse_one: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
     return lambda text: tuple(parse_one(item.strip()) for item in text.split(","))
 
 
+def rule_names(text: str) -> str:
+    """Such as dfa, or dfa,3xfrozen."""
+    if text in RULES:
+        return text
+    names = [name for item in text.split(",") for name in _repeated(item.strip())]
+    if len(names) > MOST_LAYERS or not set(names) <= RULES.keys():
+        raise ValueError(f"one of {', '.join(RULES)}, or one of them for each hidden layer")
+    return ",".join(names)
+
+
+def _repeated(item: str) -> list[str]:
+    """7x240 is 240, seven times. A count past the limit is cut to just past it."""
+    repeated = re.fullmatch(r"([1-9]\d{0,8})x(.+)", item)
+    return [repeated[2]] * min(int(repeated[1]), MOST_LAYERS + 1) if repeated else [item]
+
+
 def boolean(text: str) -> bool:
     return one_of(["true", "false"])(text.lower()) == "true"
 
@@ -71,11 +88,11 @@ def layer_words(text: str) -> tuple[int | str, ...]:
     """Such as conv32x5,pool2,100,50. 7x240 is seven layers of 240, and `none` is no hidden layer."""
     words: list[int | str] = []
     for item in [] if text in ("", "none") else text.replace("×", "x").split(","):
-        repeated = re.fullmatch(r"([1-9]\d{0,8})x(.+)", item.strip())
-        count, word = (int(repeated[1]), repeated[2]) if repeated else (1, item.strip())
+        word, *others = _repeated(item.strip())
+        count = 1 + len(others)
         if not is_layer(word) or len(words) + count > MOST_LAYERS:
             raise ValueError(
-                f"up to {MOST_LAYERS} layers, such as 100,50,30 or 7x240 or conv32x5,pool2,64, or a --plugin's words"
+                f"up to {MOST_LAYERS} layers, such as 100,50,30 or 4xres128 or conv32x5,pool2,64, or a --plugin's words"
             )
         words += [int(word) if word.isdecimal() else word] * count
     return tuple(words)

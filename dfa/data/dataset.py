@@ -11,7 +11,7 @@ from isal.isal_zlib import crc32
 from numpy.typing import NDArray
 
 from dfa.basics.arrays import Array
-from dfa.basics.seeds import SHUFFLE, generator
+from dfa.basics.seeds import SHUFFLE, WINDOWS, generator
 from dfa.config.settings import Settings
 from dfa.data.arrays import mapped
 from dfa.data.encoding import Encoding
@@ -36,7 +36,7 @@ class Arrays(NamedTuple):
         targets = None if samples.targets is None else np.ascontiguousarray(encoding.targets.encode(samples), dtype)
         return Arrays(len(samples), encoding.inputs(samples, dtype), targets)
 
-    def spread(self, world: World, placement: Placement) -> Arrays:
+    def spread(self, world: World, placement: Placement, all_score: bool = False) -> Arrays:
         """From rank 0. A host keeps one copy: in a shared window, or in its page cache if the file is mapped."""
         if world.size == 1:
             return self
@@ -45,7 +45,8 @@ class Arrays(NamedTuple):
             inputs: Array | None = world.attempt(lambda: mapped(path), readers)
         else:
             inputs = world.spread(self.inputs, readers)
-        return Arrays(self.rows, inputs, world.spread(self.targets, [placement.helper]))
+        scorers = list(range(world.size)) if all_score else [placement.helper]
+        return Arrays(self.rows, inputs, world.spread(self.targets, scorers))
 
 
 class Fingerprint(NamedTuple):
@@ -123,8 +124,22 @@ class Dataset:
     def without_arrays(self) -> Dataset:
         return replace(self, train=Arrays(self.train.rows), test=Arrays(self.test.rows))
 
-    def spread(self, world: World, placement: Placement) -> Dataset:
-        return replace(self, train=self.train.spread(world, placement), test=self.test.spread(world, placement))
+    def spread(self, world: World, placement: Placement, all_score: bool) -> Dataset:
+        """With `all_score`, every rank gets the training targets."""
+        train = self.train.spread(world, placement, all_score)
+        return replace(self, train=train, test=self.test.spread(world, placement))
+
+    def training_arrays(self, seed: int, epoch: int) -> Arrays:
+        """A text's windows start somewhere else in each epoch. Those that validate come first, and are not met."""
+        if not self.encoding.tokens:
+            return self.train
+        rows, (context,) = self.train.rows, self.encoding.shape
+        shift = int(generator(WINDOWS, seed, epoch).integers(context))
+
+        def shifted(windows: Array | None) -> Array | None:
+            return None if windows is None else windows.ravel()[shift:][: rows * context].reshape(rows, context)
+
+        return Arrays(rows, shifted(self.train.inputs), shifted(self.train.targets))
 
     def orders(self, settings: Settings, epoch: int) -> tuple[Order, Order]:
         """The training samples of an epoch, shuffled, and its validation samples."""

@@ -24,6 +24,7 @@ from dfa.data.table import MISSING, Table
 from dfa.data.targets import Targets
 from dfa.errors import DfaError
 
+CHARACTERS = "characters"
 _FAR = 256
 """Spreads from zero, beyond which float32 keeps too little of a column's detail."""
 _EXTREME = 1e20
@@ -44,6 +45,8 @@ class Encoding:
     """The kind of the image files that it was fitted to. An array of bytes counts as 8-bit ones."""
     bounds: list[list[float]] | None = None
     """The least and the most that each of the network's inputs may be."""
+    tokens: str | None = None
+    """In a language model, CHARACTERS. An input is then the number of one of the labels."""
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> Encoding:
@@ -58,6 +61,7 @@ class Encoding:
             sampler and Sampler(**sampler),
             fields.get("pixels", CLIPPED),
             fields.get("bounds"),
+            fields.get("tokens"),
         )
 
     def as_json(self) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from dfa.data.sources import read_source
 from dfa.data.strokes import Sampler, stroke_samples
 from dfa.data.table import Table
 from dfa.data.targets import Targets, class_labels, task_for
+from dfa.data.text import load_text
 from dfa.errors import DfaError
 from dfa.formulas.activations import reach
 
@@ -41,6 +42,8 @@ AFRESH = Precedent()
 
 
 def load(settings: Settings, precedent: Precedent = AFRESH) -> Dataset:
+    if settings.task == "language":
+        return load_text(settings, precedent.encoding)
     if precedent.encoding:
         splits = precedent.encoding.read(settings.data, settings.header)
     else:
@@ -52,6 +55,8 @@ def load(settings: Settings, precedent: Precedent = AFRESH) -> Dataset:
 def prepare(splits: Splits, settings: Settings, precedent: Precedent = AFRESH, labels: Array | None = None) -> Dataset:
     """`labels` lists classes that the data may lack."""
     read, test = splits
+    if settings.task == "language":
+        raise DfaError("a language model trains on a text file: give its path as the data")
     if read is None:
         raise DfaError(f"{settings.data} has test data but no training data")
     notes = read.notes if isinstance(read, Table) else []

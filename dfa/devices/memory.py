@@ -118,6 +118,11 @@ class Arena:
     def __init__(self) -> None:
         self.size = 0
         self.matrices: list[Matrix] = []
+        self.room = 0
+        """Numbers that an operation needs for each thread, which the device adds."""
+
+    def need_room(self, numbers: int) -> None:
+        self.room = max(self.room, numbers)
 
     def matrix(self, rows: int, widths: Sequence[int], slots: int = 1) -> View:
         """Blocks with one padded stride."""

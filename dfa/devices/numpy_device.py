@@ -124,7 +124,9 @@ class NumpyDevice(Device):
 
     def _score(self, batch: int, op: ops.Score, step: int) -> None:
         assert self._targets is not None
-        formulas, z, y = self.formulas, self._at(op.outputs, step), self._targets[self._samples(batch, op, step)]
+        formulas, z, (samples, places) = self.formulas, self._at(op.outputs, step), np.divmod(op.samples, op.positions)
+        y = self._targets[self._order.take(step * batch - self._first + samples, mode="clip")]
+        y = y.reshape(len(z), op.positions, -1)[np.arange(len(z)), places]
         y = y if formulas.dense_targets else (y == np.arange(z.shape[1])).astype(self.dtype)
         scores, (kept, spread) = self._at(op.scores, step), formulas.smoothing
         scores[:, 1] = formulas.merit(z)[0].argmax(axis=1)
@@ -139,7 +141,7 @@ class NumpyDevice(Device):
             error = np.hstack([error, *formulas.signal(error, y)])
         scores[:, 0] = terms.sum(axis=1)
         left = self._total - step * batch
-        self._put(op.error, step, np.where(np.asarray(op.samples)[:, None] < left, error / min(batch, left), 0))
+        self._put(op.error, step, np.where(samples[:, None] < left, error / (min(batch, left) * op.positions), 0))
 
     def _by_sample(self, op: ops.RowOp, view: View, step: int) -> Array:
         """[samples, rows, columns], where a shared view has one sample."""

@@ -11,9 +11,11 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
+from dfa.basics.parts import LINE
 from dfa.devices.memory import Matrix, View
 from dfa.formulas.expr import FUNCTIONS
 from dfa.formulas.stored import Formula
+from dfa.graph.attention import Attending
 from dfa.graph.images import Frame, Pair, Pooling, Window
 
 
@@ -197,6 +199,8 @@ class Score(RowOp):
     outputs: View
     error: View
     scores: View
+    positions: int = 1
+    """A sample's rows, each with a target of its own. `samples` counts rows."""
     READ = ("outputs",)
     WRITTEN = "error", "scores"
 
@@ -285,6 +289,40 @@ class ScatterAdd(RowOp):
     rows: View
     READ = "source", "rows"
     WRITTEN = ("out",)
+
+
+@dataclass(frozen=True)
+class Attention(RowOp):
+    """For each sequence, the result of attention. Only for devices that attend.
+
+    Given the result's `cotangent`, `out` gets that of `packed` instead.
+    """
+
+    out: View
+    packed: View
+    cotangent: View | None
+    attending: Attending
+    some_heads: range
+    READ = "packed", "cotangent"
+    WRITTEN = ("out",)
+
+    @property
+    def width(self) -> int:
+        return len(self.packed.columns) // 3
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.attending.heads
+
+    @property
+    def room(self) -> int:
+        """Numbers that a thread needs to itself: rows for each key, and for each query in hand."""
+        return 2 * (self.height(self.out) + 4 * LINE) * (self.head_size + 4 * LINE)
+
+    def writes(self) -> list[View]:
+        first, end = self.some_heads.start * self.head_size, self.some_heads.stop * self.head_size
+        starts = range(0, len(self.out.columns), self.width)
+        return [self.out.cut(None, range(start + first, start + end)) for start in starts]
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class Buffers:
 
     def place_of(self, value: Value) -> View:
         if value.source is None:
-            whole = self.error()
+            whole = self._message(value.kind, value)
         elif value.target is None:
             whole = self.output(value.source.layer).cut(None, value.source.neurons)
         else:
@@ -63,6 +63,9 @@ class Buffers:
 
     def error(self) -> View:
         return self._message("error", Value("error", 0))
+
+    def hidden_error(self) -> View:
+        return self._message("hidden error", Value("hidden error", 0))
 
     def passed_back(self, source: Slice, target: Slice) -> View:
         return self._message(("back", source, target), Value("back", 0, source, target))
@@ -97,10 +100,11 @@ class Buffers:
         return self._table("moves", self.schedule.batch, 3, self._steps)
 
     def scores(self) -> View:
-        return self._table("scores", self.schedule.batch, 2, self._steps)
+        return self._table("scores", self.schedule.batch * self._network.positions, 2, self._steps)
 
     def predictions(self) -> View:
-        return self._table("predictions", self.schedule.batch, self._network.outputs, self._steps)
+        rows = self.schedule.batch * self._network.positions
+        return self._table("predictions", rows, self._network.outputs, self._steps)
 
     def _message(self, key: Hashable, value: Value) -> View:
         tall, width, stride = self.schedule.layout(value)

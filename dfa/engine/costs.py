@@ -34,7 +34,7 @@ def measure_costs(
     if not network.is_dense:  # other blocks have no likeness, so a small batch of the real network must do
         stand_in, rows = network, min(batch, 4)
     else:
-        hidden = network.layers[:-1][:4]
+        hidden, rule = network.layers[:-1][:4], rule.partition(",")[0]
         widths, activations = [min(layer.width, 512) for layer in hidden], [str(layer.activation) for layer in hidden]
         stand_in, rows = (
             Network.dense(min(network.inputs, 1024), widths, min(network.outputs, 512), activations),
@@ -99,7 +99,7 @@ def time_tasks(
     order = np.arange(samples, dtype=np.int32) % schedule.batch
     sweep.begin(
         (random.random((schedule.batch, network.inputs)) < filled).astype(np.uint8),
-        np.zeros((schedule.batch, network.outputs), device.dtype),
+        np.zeros((schedule.batch, network.positions if network.is_language else network.outputs), device.dtype),
         order,
     )
     sweep.set_rates(0, np.ones(_MOST_REPEATS))

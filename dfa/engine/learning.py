@@ -22,6 +22,10 @@ class Learning:
     feedback_rate: float = 1.0
     rounded: Sequence[int] = ()
     """The layers whose matmuls with their weights are in bf16."""
+    clip: float | None = None
+    """The largest norm of a block's gradient."""
+    stream: Sequence[int] = ()
+    """The layers whose B is the identity."""
 
 
 def rounded_layers(device: Device, network: Network, batch: int, filled: float) -> list[int]:

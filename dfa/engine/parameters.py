@@ -1,5 +1,6 @@
 """The numbers that a rank keeps for its slices."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,9 @@ from dfa.engine.slice_graph import stored_shape
 from dfa.network import Network, Slice, mirror_name
 from dfa.network.block import weights_in
 from dfa.parallel.schedule import Schedule
-from dfa.rules import RULES
+from dfa.rules import Rules
 from dfa.rules.arrivals import feedback_columns
+from dfa.rules.local import READOUT
 
 
 class Stored(NamedTuple):
@@ -28,16 +30,22 @@ class Stored(NamedTuple):
 
 
 def tensor_names(network: Network, rule: str | None) -> list[str]:
-    """What a model file holds for each layer that has one."""
-    definition, names = RULES[rule or "frozen"], network.parameter_names()
-    if definition.route == "direct":
+    """What a model file holds for each layer that has one. What one layer's rule needs, all layers keep."""
+    rules, names = Rules(rule or "frozen"), network.parameter_names()
+    if "direct" in rules.routes:
         names.append("feedback")
-    return names + network.mirror_names() if definition.mirrored else names
+    if "local" in rules.routes:
+        names.append(READOUT)
+    return names + network.mirror_names() if rules.mirrored else names
 
 
 def state_names(network: Network, rule: str, states: int) -> list[str]:
     """What a checkpoint holds besides."""
-    stepped = network.parameter_names() + (["feedback"] if RULES[rule].learns_feedback else [])
+    rules, stepped = Rules(rule), network.parameter_names()
+    if rules.learns_feedback:
+        stepped.append("feedback")
+    if "local" in rules.routes:
+        stepped.append(READOUT)
     return [f"{name}.{i}" for name in stepped for i in range(states)]
 
 
@@ -46,7 +54,7 @@ class Parameters:
 
     def __init__(self, device: Device, arena: Arena, schedule: Schedule, piece: Slice) -> None:
         self._device, self._arena, self._schedule, self._piece = device, arena, schedule, piece
-        network, rule = schedule.network, RULES[schedule.rule or "frozen"]
+        network, rules = schedule.network, schedule.rules
         block = self._block = network.layers[piece.layer]
         states, weights = device.formulas.states if schedule.rule else 0, weights_in(block, piece.width)
         self._panels: dict[int, list[Panel]] = {}
@@ -65,15 +73,18 @@ class Parameters:
                 spare = spare_rows.pop(columns, None) if rows == 1 else None
                 stored = spare._replace(transposed=False) if spare else self._reserve(rows, columns, states, False)
             self.tensors[name] = stored._replace(is_vector=len(shapes[name]) == 1)
-        for name in block.matrices() if rule.mirrored and piece.layer else ():
+        for name in block.matrices() if rules.mirrored and piece.layer else ():
             values, _, transposed, _ = self.tensors[name]
             self.tensors[mirror_name(name)] = self._reserve(*values.shape, 0, transposed)
-        if rule.route == "direct" and piece.layer < network.last:
-            columns = feedback_columns(block.pixels, piece.width)
-            self._panels.setdefault(columns, device.panels(network.outputs, columns, schedule.batch))
+        self._pixels_in_feedback, self._errors = math.prod(network.feedback_image(piece.layer)), network.error_shape[-1]
+        if "direct" in rules.routes and piece.layer < network.last:
+            columns = feedback_columns(self._pixels_in_feedback, piece.width)
+            self._panels.setdefault(columns, device.panels(self._errors, columns, schedule.batch * network.positions))
             self.tensors["feedback"] = self._reserve(
-                network.outputs, columns, states if rule.learns_feedback else 0, True
+                self._errors, columns, states if rules.learns_feedback else 0, True
             )
+        if "local" in rules.routes and (shape := network.tensor_shape(READOUT, piece.layer)):
+            self.tensors[READOUT] = self._reserve(shape[1], shape[0], states, True)
 
     def panels(self, width: int) -> list[Panel]:
         if width not in self._panels:
@@ -114,12 +125,12 @@ class Parameters:
         kind, _, state = name.partition(".")
         stored, first = self.tensors[kind], self._piece.start
         view = stored.state[int(state)] if state else stored.values
-        by_neuron = self._block.sliceable or kind == "feedback"
+        by_neuron = self._schedule.network.is_by_neuron(kind, part.layer) or kind == "feedback"
         columns = range(part.start - first, part.stop - first) if by_neuron else range(len(view.columns))
         return view, stored.transposed, columns
 
     def _by_pixel(self, name: str) -> bool:
-        return name.partition(".")[0] == "feedback" and self._block.pixels > 1
+        return name.partition(".")[0] == "feedback" and self._pixels_in_feedback > 1
 
     def _pixels(self, view: View) -> Array:
-        return self._device.read(view).reshape(self._schedule.network.outputs, self._block.pixels, -1)
+        return self._device.read(view).reshape(self._errors, self._block.pixels, -1)

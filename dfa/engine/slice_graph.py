@@ -5,7 +5,7 @@ It is written for one sample. Arguments are found by name, in `slice_memory.py`.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import islice
 from typing import NamedTuple
 from zlib import crc32
@@ -13,7 +13,7 @@ from zlib import crc32
 from dfa import graph, passes
 from dfa.errors import DfaError
 from dfa.formulas.stored import Formula
-from dfa.graph import Name, Node, Shape, images
+from dfa.graph import Name, Node, Shape, images, modes
 from dfa.graph.autodiff import pull_back
 from dfa.graph.images import Frame
 from dfa.graph.rewriting import substituted
@@ -22,9 +22,15 @@ from dfa.lowering import lowerable
 from dfa.network import mirror_name
 from dfa.network.block import Block, traced, weights_in
 from dfa.passes.options import Options
+from dfa.rules import local
 from dfa.rules.arrivals import Arrivals, Feedback
+from dfa.rules.local import READOUT
 from dfa.rules.rule import Rule
 from dfa.tracing import Tensor, tracing
+from dfa.tracing.operations import maximum, sqrt
+
+MOMENTUM = 0.1
+"""Of batch normalisation's running means."""
 
 
 class Target(NamedTuple):
@@ -45,8 +51,8 @@ class Situation:
     """As it is stored. The samples are flat, unless a convolution reads them."""
     output_frame: Frame | None
     """That the next block wants."""
-    outputs: int
-    """The network's."""
+    error_shape: Shape
+    """Of what direct rules get."""
     rule: Rule | None
     """None if the slice only runs forward."""
     options: Options = Options()
@@ -59,13 +65,20 @@ class Situation:
     layer: int = 0
     """It makes the dropout within equal blocks differ. Others leave it 0, and so share their graphs."""
     is_delayed: bool = False
+    mirrored: bool = False
+    """Whether fixed matrices stand in for its weights, for the targets."""
+    spreads_error: bool = False
+    """Whether it is a head that gives direct rules the error by its input."""
+    readout: Shape | None = None
+    """Under a local rule: as it is stored."""
+    clip: float | None = None
 
 
 class SliceGraph(NamedTuple):
     forward: list[Node]
     """The output, and then anything else that the update needs from this moment."""
     backward: list[Node]
-    """A cotangent for each target."""
+    """A cotangent for each target, and then any hidden error."""
     update: dict[str, Node]
     """By the tensor's name: its step, or else its gradient."""
 
@@ -82,48 +95,79 @@ class SliceGraph(NamedTuple):
 @lru_cache(512)
 def optimised(situation: Situation) -> SliceGraph:
     first = derived(situation)
-    return first.with_outputs(lowerable(passes.optimised(first.outputs, situation.options)))
+    return first.with_outputs(lowerable(passes.optimised(first.outputs, situation.options), situation.options.attends))
 
 
 def derived(situation: Situation) -> SliceGraph:
     """Before the passes."""
     x = graph.argument(situation.input_shape, Name("input"), per_sample=True)
-    stored, h = _forward(situation, x)
+    stored, h, statistics = _forward(situation, x)
     frame = situation.output_frame
     output = images.framed(graph.reshape(h, (1, *h.shape)), frame) if frame and any(frame.corner) else h
     rule = situation.rule
     if rule is None:
         return SliceGraph([output], [], {})
 
-    given = _arrivals(situation, h)
-    cotangent = _cotangent(rule, given, is_last=not situation.slices_above)
-    *gradients, down = pull_back(h, cotangent, [*stored.values(), x])
+    given, extras = _arrivals(situation, h), dict[str, Node]()
+    if situation.readout:
+        readout = _parameter(READOUT, situation.readout)
+        cotangent, extras[READOUT] = local.cotangents(h, readout, is_language=len(situation.error_shape) > 1)
+    else:
+        cotangent = _cotangent(rule, given, is_last=not situation.slices_above)
+    trained = {name: node for name, node in stored.items() if name not in statistics}
+    *gradients, down = pull_back(h, cotangent, [*trained.values(), x])
     if not down.per_sample:  # no gradient reaches the input, yet each sample must pass its zeros down
         down = graph.elementwise("where", down, x, down)
-    sums = dict(zip(stored, map(summed, gradients), strict=True))
+    sums = {name: summed(node) for name, node in [*zip(trained, gradients, strict=True), *extras.items()]}
     forward = [output]
     if situation.is_delayed:  # the weights will have been stepped since, so copies are kept from the forward pass
         copies = {node: graph.elementwise("copy", node) for node in stored.values()}
         sums = dict(zip(sums, _with_weights(list(sums.values()), h, copies), strict=True))
         forward += [node for node in graph.ordered(sums.values()) if node in copies.values()]
-    if rule.mirrored and situation.targets:
-        names = situation.block.matrices()
-        mirrors = {stored[name]: _parameter(mirror_name(name), stored[name].shape) for name in names}
-        (down,) = _with_weights([down], h, mirrors)
-    if rule.learns_feedback and situation.slices_above:
+    if situation.clip:
+        sums = _clipped(sums, situation.clip)
+    if situation.readout:
+        stored[READOUT] = readout
+    if rule.learns_feedback:
         stored["feedback"], sums["feedback"] = given.feedback.stored, given.feedback.gradient(given.signal.node)
 
     # The first weights are stepped last, and are then still in the cache for the next forward pass.
     update = {name: sums[name] for name in reversed(sums)}
     if situation.steps:
         update = {name: Node("step", node.shape, (node, stored[name])) for name, node in update.items()}
-    return SliceGraph(
-        forward, [_passed_back(down, each, index) for index, each in enumerate(situation.targets)], update
-    )
+    update |= {name: _following(value, stored[name]) for name, value in statistics.items()}
+    return SliceGraph(forward, _backward(situation, down, h, stored), update)
 
 
-def _forward(situation: Situation, x: Node) -> tuple[dict[str, Node], Node]:
-    """The parameters as they are stored, and the block's output."""
+def _backward(situation: Situation, down: Node, h: Node, stored: Mapping[str, Node]) -> list[Node]:
+    """From the gradient by the input."""
+    passed = down
+    if situation.mirrored:
+        names = situation.block.matrices()
+        mirrors = {stored[name]: _parameter(mirror_name(name), stored[name].shape) for name in names}
+        (passed,) = _with_weights([down], h, mirrors)
+    backward = [_passed_back(passed, target, index) for index, target in enumerate(situation.targets)]
+    if situation.spreads_error:
+        backward.append(graph.elementwise("copy", down) if backward else down)  # each has a buffer of its own
+    return backward
+
+
+def _clipped(gradients: Mapping[str, Node], limit: float) -> dict[str, Node]:
+    squares = reduce(Tensor.__add__, ((Tensor(node) * Tensor(node)).sum() for node in gradients.values()))
+    factor = limit / maximum(sqrt(squares), limit)
+    return {name: (Tensor(node) * factor).node for name, node in gradients.items()}
+
+
+def _following(statistic: Node, running: Node) -> Node:
+    """A running mean's step towards a statistic's mean over the batch."""
+    each_sample = graph.elementwise("at_least", statistic, statistic)
+    mean = Tensor(summed(statistic)) / Tensor(summed(each_sample))
+    new = Tensor(running) + MOMENTUM * (mean - Tensor(running))
+    return Node("assigned", running.shape, (new.node, running))
+
+
+def _forward(situation: Situation, x: Node) -> tuple[dict[str, Node], Node, dict[str, Node]]:
+    """The parameters as they are stored, the block's output, and the batch's statistics."""
     block, stored, parameters = situation.block, {}, {}
     for name, shape in block.parameters(situation.width).items():
         weights = weights_in(block, situation.width).get(name)
@@ -134,7 +178,10 @@ def _forward(situation: Situation, x: Node) -> tuple[dict[str, Node], Node]:
     h = block.apply(Tensor(graph.reshape(x, block.input_shape) if len(x.shape) == 1 else x), parameters).node
     for rewrite in passes.BEFORE_AUTODIFF:
         (h,) = rewrite([h], situation.options)
-    return stored, _with_dropout(h, situation)
+    h = _with_dropout(h, situation) if situation.steps else modes.at_rest(h)
+    if not situation.rule:
+        return stored, modes.with_running_statistics(h), {}
+    return stored, *modes.with_batch_statistics(h)
 
 
 @lru_cache(256)
@@ -157,14 +204,12 @@ def _parameter(name: str, shape: Shape) -> Node:
 
 
 def _with_dropout(h: Node, situation: Situation) -> Node:
-    """A block's own dropout gets each step's key while it trains, and is otherwise left out."""
+    """A block's own dropout gets each step's key."""
     key, replacements = graph.argument((), Name("key"), per_sample=True), {}
     masks = [node for node in graph.ordered([h]) if node.primitive == "dropout_mask"]
     for number, mask in enumerate(masks):
         dropping = mask.detail._replace(first_unit=crc32(f"{situation.layer} {number}".encode()) >> 2)
-        replacements[mask] = (
-            graph.dropout_mask(key, mask.shape, dropping) if situation.steps else graph.filled(1, mask.shape)
-        )
+        replacements[mask] = graph.dropout_mask(key, mask.shape, dropping)
     (h,) = substituted([h], replacements)
     if situation.dropout:
         return graph.elementwise("multiply", h, graph.dropout_mask(key, h.shape, situation.dropout))
@@ -175,9 +220,9 @@ def _arrivals(situation: Situation, h: Node) -> Arrivals:
     def arriving(shape: Shape, kind: str, which: str | int = "") -> Tensor:
         return Tensor(graph.argument(shape, Name(kind, which), per_sample=True))
 
-    errors = (situation.outputs if situation.slices_above else situation.width,)
+    errors = situation.error_shape if situation.slices_above else h.shape
     from_above = [arriving(h.shape, "from above", index) for index in range(situation.slices_above)]
-    feedback = Feedback(h, situation.outputs)
+    feedback = Feedback(h, situation.error_shape)
     return Arrivals(Tensor(h), arriving(errors, "error"), arriving(errors, "signal"), feedback, from_above)
 
 

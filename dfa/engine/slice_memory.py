@@ -10,6 +10,7 @@ from dfa.engine.parameters import Parameters
 from dfa.graph import Node, strides
 from dfa.lowering.context import Context, Place
 from dfa.network import Slice
+from dfa.rules.local import READOUT
 
 
 class SliceMemory(Context):
@@ -26,6 +27,10 @@ class SliceMemory(Context):
         self._inputs, self._slopes_below = inputs, slopes_below
         self.batch, self.slots = buffers.schedule.batch, buffers.schedule.lag(piece.layer) + 1
 
+    @property
+    def micro_batches(self) -> list[range]:
+        return self._buffers.schedule.micro_rows
+
     def argument(self, node: Node) -> Place:
         place = Place(self._stored(*node.detail), strides.in_order(node.size), node.per_sample)
         if node.detail.kind == "key":
@@ -40,7 +45,8 @@ class SliceMemory(Context):
 
     def optimizer(self, parameter: Node) -> Optimize:
         name, learning = parameter.detail.which or "feedback", self._learning
-        rate = learning.rates[self._piece.layer] * (learning.feedback_rate if name == "feedback" else 1)
+        rate = learning.rates[-1 if name == READOUT else self._piece.layer]
+        rate *= learning.feedback_rate if name == "feedback" else 1
         trained = self._parameters.tensors[name]
         return Optimize(trained.state, self._buffers.factors(rate, 0.0 if trained.is_vector else learning.decay))
 
@@ -68,8 +74,10 @@ class SliceMemory(Context):
 
     def _error(self, signal: bool) -> View:
         """A rule's own signal lies beside the error."""
-        error, network = self._buffers.error(), self._buffers.schedule.network
+        network = self._buffers.schedule.network
         if self._piece.layer == network.last:
-            return error.cut(None, self._piece.neurons)
-        first = len(error.columns) - network.outputs if signal else 0
-        return error.cut(None, range(first, first + network.outputs))
+            return self._buffers.error().cut(None, self._piece.neurons)
+        if network.has_head:
+            return self._buffers.hidden_error()
+        first = network.outputs if signal and self._buffers.schedule.rules[self._piece.layer].signal else 0
+        return self._buffers.error().cut(None, range(first, first + network.outputs))

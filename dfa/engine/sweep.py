@@ -25,11 +25,12 @@ from dfa.graph.rewriting import beneath
 from dfa.lowering.memory import Memory
 from dfa.network import Network, Slice
 from dfa.parallel.placement import Placement
-from dfa.parallel.schedule import Schedule
+from dfa.parallel.schedule import Schedule, Task
 
 _STAGED_NUMBERS = 1 << 25
 _FORWARD_ROWS, _FORWARD_IMAGES = 288, 16
 """The rows of a forward pass's matmuls, as six blocks of whole tiles, and the fewest samples."""
+_FORWARD_TOKENS = 512
 
 
 class Job(NamedTuple):
@@ -37,19 +38,22 @@ class Job(NamedTuple):
     samples: int
     """The most in one pass."""
     learning: Learning = Learning()
-    computes: bool = True
-    """False leaves only the messages, to time them."""
+    skipped: tuple[str, ...] = ()
+    """The kinds of task that send and receive, but compute nothing."""
     late_offsets: Array | None = None
     """The part of each input's offset that is added after the first layer's matmuls, so that its zeros stay zero."""
     keeps_outputs: bool = True
     """False is for a pass of which only the loss is wanted, even if its targets are rows of numbers."""
     bounds: Array | None = None
     """The least and the most of each input, for a mapped file. Samples in memory are held within them already."""
+    keeps_cotangents: bool = False
+    """Whether what backprop passes to each slice stays to be read."""
 
     @staticmethod
     def forward(network: Network, placement: Placement, samples: int, scored: bool) -> Job:
         """Forward passes in equal batches, tall enough to use each weight many times."""
-        tallest = max(_FORWARD_ROWS // max(layer.positions for layer in network.layers), _FORWARD_IMAGES)
+        fewest = ceil_div(_FORWARD_TOKENS, network.positions) if network.is_language else _FORWARD_IMAGES
+        tallest = max(_FORWARD_ROWS // max(layer.positions for layer in network.layers), fewest)
         batch = len(even_parts(range(samples), ceil_div(samples, tallest))[0])
         return Job(Schedule(network, placement, batch, scored=scored), samples)
 
@@ -65,12 +69,14 @@ class Sweep:
         self._late_offsets = job.late_offsets if device.skips_zeros else None
         keeps_outputs, keeps_zeros = job.keeps_outputs and device.formulas.dense_targets, self._late_offsets is not None
         self._memory = Memory(arena)
-        self.tasks = Tasks(self.buffers, self._memory, parameters, job.learning, keeps_outputs, keeps_zeros)
+        self.tasks = Tasks(
+            self.buffers, self._memory, parameters, job.learning, keeps_outputs, keeps_zeros, job.keeps_cotangents
+        )
         for task in schedule.tasks[rank]:
             for value in schedule.needs(task):  # a message needs a place, even if no graph reads it
                 self.buffers.place_of(value)
         ops = {task: self.tasks.ops(task) for task in schedule.tasks[rank]}
-        self.ops = {task: found if job.computes else [] for task, found in ops.items()}
+        self.ops = {task: [] if task.kind in job.skipped else found for task, found in ops.items()}
         self.longest_leg = max(1, _STAGED_NUMBERS // (schedule.batch * schedule.network.inputs))
         """The steps whose samples fit in a staging area, in case they are streamed."""
 
@@ -149,12 +155,12 @@ class Sweep:
             self._fill(self.buffers.moves(), moves)
 
     def results(self, steps: range) -> Array:
-        """On the helper, a row for each sample of these steps: its loss and best output, then all its
+        """On the helper, a row for each sample, or position, of these steps: its loss and best output, then all its
         outputs, where kept.
         """
         views = [getattr(self.buffers, name)() for name in ("scores", "predictions") if self.buffers.has(name)]
         rows = np.hstack([self._device.read_steps(view, steps) for view in views])
-        return rows[: len(self._order) - steps.start * self.schedule.batch]
+        return rows[: (len(self._order) - steps.start * self.schedule.batch) * self.schedule.network.positions]
 
     def last_delta(self, piece: Slice, samples: int) -> Array:
         """A built-in block's δa, in the last step of a pass this long. A convolution has a row for each pixel."""
@@ -174,11 +180,14 @@ class Sweep:
     def _fill(self, table: View, rows: Array) -> None:
         self._device.write_steps(table, range(len(rows) // len(table.rows)), rows)
 
+    def _reads_samples(self, task: Task) -> bool:
+        return not task.piece or task.piece.layer == 0 or self.schedule.rules[task.piece.layer].route == "local"
+
     def _stage(self, steps: range, ticks: range) -> None:
         """Reads just the samples that these ticks use, in the order that they lie on the disk."""
         (inputs, targets), batch = self._data, self.schedule.batch
         assert inputs is not None
-        readers = [task for task in self.schedule.tasks[self._rank] if task.piece is None or task.piece.layer == 0]
+        readers = [task for task in self.schedule.tasks[self._rank] if self._reads_samples(task)]
         used = [tick - lag for lag in {task.lag for task in readers} for tick in ticks if tick - lag in steps]
         first = min(used, default=steps.start) * batch
         stretch = self._order[first : (max(used, default=steps.start) + 1) * batch]

@@ -16,12 +16,14 @@ from dfa.graph import Node
 from dfa.graph.images import Frame
 from dfa.graph.rewriting import Readers
 from dfa.lowering import Lowering
+from dfa.lowering.builder import stretched
 from dfa.lowering.memory import Memory
 from dfa.network import Slice
 from dfa.parallel.schedule import Task
 from dfa.passes.keep_zeros import input_matmuls
 from dfa.passes.options import Options
-from dfa.rules import RULES
+from dfa.rules import cotangents
+from dfa.rules.local import READOUT
 
 
 class Tasks:
@@ -33,11 +35,12 @@ class Tasks:
         learning: Learning,
         keeps_outputs: bool,
         keeps_zeros: bool,
+        keeps_cotangents: bool,
     ) -> None:
         """With `keeps_zeros`, the first layer may take the samples without their late offsets."""
         self._buffers, self._schedule, self._network = buffers, buffers.schedule, buffers.schedule.network
         self._memory, self._parameters, self._learning = memory, parameters, learning
-        self._keeps_outputs, self._keeps_zeros = keeps_outputs, keeps_zeros
+        self._keeps_outputs, self._keeps_zeros, self._keeps_cotangents = keeps_outputs, keeps_zeros, keeps_cotangents
         self.graphs: dict[Slice, SliceGraph] = {}
         self.lowerings: dict[Slice, Lowering] = {}
         self._slopes: dict[Slice, View] = {}
@@ -58,13 +61,17 @@ class Tasks:
         schedule, network, learning, index = self._schedule, self._network, self._learning, piece.layer
         block, is_last = network.layers[index], index == network.last
         above = [] if is_last else schedule.placement.layers[index + 1]
-        learns = schedule.rule and (is_last or schedule.route != "none")
+        rule = schedule.rule_of(index)
+        if rule and rule.route == "direct" and not rule.cotangent and index in learning.stream:
+            rule = replace(rule, cotangent=cotangents.identity)
+        is_near = len(above) == 1 and above[0] in self._parameters and not self._keeps_cotangents
         options = Options(
             keeps_zeros=self._keeps_zeros and index == 0,
             skips_losers=self._buffers.device.skips_losers,
             packed_input=index == 0 and block.input_frame is not None,
             rounds=index in learning.rounded,
-            above_is_near=len(above) == 1 and above[0] in self._parameters and block.pixels == 1,
+            attends=self._buffers.device.attends,
+            above_is_near=is_near and block.pixels == 1,
         )
         first_unit = sum(layer.width for layer in network.layers[:index]) + piece.start
         drops = learning.dropout and not is_last and len(block.shape) == 1
@@ -73,8 +80,8 @@ class Tasks:
             piece.width,
             network.input_shape(index) if index or block.input_frame else (network.inputs,),
             None if is_last else network.layers[index + 1].input_frame,
-            network.outputs,
-            RULES[schedule.rule] if schedule.rule and learns else None,
+            network.error_shape,
+            rule,
             options,
             len(above),
             tuple(Target(target.neurons, target in self._slopes) for target in self._targets(piece)),
@@ -82,19 +89,24 @@ class Tasks:
             dropout=graph.Dropping(learning.dropout, first_unit) if drops else None,
             layer=0 if block.sliceable else index,
             is_delayed=schedule.lag(index) > 0,
+            mirrored=schedule.passes_back(index) and schedule.rules[index - 1].mirrored,
+            spreads_error=schedule.spreads_error(index),
+            readout=self._parameters[piece].tensors[READOUT].values.shape if rule and rule.route == "local" else None,
+            clip=learning.clip,
         )
 
     def _targets(self, piece: Slice) -> list[Slice]:
-        passes_back = self._schedule.route == "layerwise" and piece.layer > 0
-        return self._schedule.placement.layers[piece.layer - 1] if passes_back else []
+        return self._schedule.placement.layers[piece.layer - 1] if self._schedule.passes_back(piece.layer) else []
 
     def _lower(self, piece: Slice) -> None:
         buffers, own, targets = self._buffers, self._parameters[piece], self._targets(piece)
         step = self.graphs[piece] = slice_graph.optimised(self.situation(piece))
         destinations: dict[Node, View] = {step.forward[0]: buffers.output(piece.layer).cut(None, piece.neurons)}
-        for target, cotangent in zip(targets, step.backward, strict=True):
+        for target, cotangent in zip(targets, step.backward, strict=False):
             if target not in self._slopes:
                 destinations[cotangent] = buffers.passed_back(piece, target)
+        if self._schedule.spreads_error(piece.layer):
+            destinations[step.backward[-1]] = buffers.hidden_error()
         if not self._learning.rates:
             destinations |= {node: buffers.gradient(own.tensors[name].values) for name, node in step.update.items()}
         inputs = buffers.output(piece.layer - 1) if piece.layer else self._samples(piece)
@@ -119,9 +131,10 @@ class Tasks:
         elif out.matrix.copies:
             yield Gather(out, buffers.scaling(), samples=rows)
 
-    def _score(self, rows: range) -> Iterator[Op]:
+    def _score(self, samples: range) -> Iterator[Op]:
         """e = (softmax(a_N) - y) / n, or the like for another loss."""
         buffers, scored = self._buffers, self._schedule.scored
+        rows = stretched(samples, self._network.positions)
         outputs = buffers.output(self._network.last).cut(rows)
         if self._keeps_outputs or not scored:
             yield from _joined(buffers.predictions().cut(rows), outputs, rows)
@@ -129,7 +142,9 @@ class Tasks:
             if len(outputs.matrix.strips) > 1:
                 yield from _joined(buffers.joined_outputs().cut(rows), outputs, rows)
                 outputs = buffers.joined_outputs().cut(rows)
-            yield Score(outputs, buffers.error().cut(rows), buffers.scores().cut(rows), samples=rows)
+            yield Score(
+                outputs, buffers.error().cut(rows), buffers.scores().cut(rows), self._network.positions, samples=rows
+            )
 
 
 def _joined(out: View, source: View, rows: range) -> Iterator[Op]:

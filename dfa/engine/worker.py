@@ -50,7 +50,7 @@ class Worker:
         for piece in self.placement.owner if pieces is None else pieces:
             shape, share = self.network.tensor_shape(name, piece.layer), self.network.share(name, piece)
             if shape and share:
-                numbers = share.width * math.prod(shape[1:]) if self.network.layers[piece.layer].sliceable else 1
+                numbers = share.width * math.prod(shape[1:]) if self.network.is_by_neuron(name, piece.layer) else 1
                 for part in even_parts(share.neurons, ceil_div(numbers, _PORTION), LINE):
                     yield piece, Slice(piece.layer, part.start, part.stop)
 
@@ -97,7 +97,8 @@ class Worker:
             rows = sum(job.schedule.batch * ring_slots(job.schedule, rank) for job in jobs)
             for piece in self.placement.owned[rank]:
                 layer = network.layers[piece.layer]
-                feedback = layer.pixels * network.outputs if layer.activation and first.route == "direct" else 0
+                shape = network.tensor_shape("feedback", piece.layer) if "direct" in first.rules.routes else None
+                feedback = math.prod(shape[1:]) if shape else 0
                 numbers += round_up(piece.width, LINE) * (layer.parameter_count // layer.width * copies + feedback)
                 stored = layer.numbers // layer.width + network.stored_rows(piece.layer + 1)
                 numbers += rows * row_stride(layer.width) * stored

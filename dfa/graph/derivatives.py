@@ -138,6 +138,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "pool": Primitive(_linearise_pool),
     "pick": Primitive(_of_values, _transpose_pick),
     "unpool": Primitive(_of_values, _transpose_unpool),
+    "batch_mean": Primitive(linear, linear),
     "extra": Primitive(_no_change),
     "dropout_mask": Primitive(_no_change),
     "held_constant": Primitive(_no_change),

@@ -10,7 +10,8 @@ import numpy as np
 from dfa import graph
 from dfa.formulas import stored as formulas
 from dfa.formulas.expr import FUNCTIONS
-from dfa.graph import Name, Node, images
+from dfa.graph import Name, Node, images, modes
+from dfa.graph.attention import Attending, attention
 from dfa.graph.rewriting import expanded
 
 MOST_NODES, MOST_NUMBERS = 20_000, 1 << 30
@@ -140,6 +141,22 @@ def _pool(shape: graph.Shape, cell: Any, x: Node) -> Node:
     return images.pool(x, _pair(cell, 1))
 
 
+def _attention(shape: graph.Shape, detail: Any, packed: Node) -> Node:
+    (count,), causal = _whole_numbers(detail[:1], least=1), bool(detail[1])
+    _require(packed.shape[-1] % (3 * count) == 0)
+    return attention(packed, Attending(count, causal))
+
+
+def _batch_mean(shape: graph.Shape, _: None, x: Node) -> Node:
+    _require(x.per_sample and len(x.shape) == 1)
+    return modes.batch_mean(x)
+
+
+def _statistic(shape: graph.Shape, _: None, of_batch: Node, running: Node) -> Node:
+    _require(running.primitive == "argument" and not running.per_sample and running.shape == of_batch.shape)
+    return modes.statistic(of_batch, running)
+
+
 _READERS: dict[str, Callable[..., Node]] = {
     "argument": _argument,
     "constant": lambda shape, values: graph.constant(np.array(values, float).reshape(shape)),
@@ -156,5 +173,8 @@ _READERS: dict[str, Callable[..., Node]] = {
     "dropout_mask": _dropout_mask,
     "patches": _patches,
     "pool": _pool,
+    "attention": _attention,
+    "batch_mean": _batch_mean,
+    "statistic": _statistic,
 }
 """From a row's shape, detail and inputs to its node. These primitives are a part of the file format."""

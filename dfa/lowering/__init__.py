@@ -6,7 +6,7 @@ from dfa.devices.memory import View
 from dfa.devices.ops import Op
 from dfa.graph import Node
 from dfa.graph.rewriting import Readers, beneath, expanded, is_matmul
-from dfa.lowering import gradients, images, matmuls, rows
+from dfa.lowering import gradients, images, matmuls, rows, sequences
 from dfa.lowering.builder import Builder, Instruction
 from dfa.lowering.context import Context, Place
 from dfa.lowering.lifetimes import Lifetimes, Turn, sources, stored_under
@@ -18,6 +18,10 @@ LOWERINGS: dict[str, Callable[[Builder, Node], View]] = {
     "take": rows.take,
     "scatter_add": rows.scatter_add,
     "dropout_mask": rows.dropout_mask,
+    "batch_mean": rows.batch_mean,
+    "error": rows.error,
+    "attention": sequences.attention,
+    "attention_back": sequences.attention,
     "scaled": rows.scaled,
     "scaled_above": rows.scaled_above,
     "contract": matmuls.contract,
@@ -36,18 +40,21 @@ LOWERINGS: dict[str, Callable[[Builder, Node], View]] = {
     "sum_products": gradients.total,
     "sum_winners": gradients.total,
     "step": gradients.step,
+    "assigned": gradients.assigned,
     "fused_step": gradients.fused_step,
 }
 """Each adds a node's operations, and says where the node is stored."""
 
 
-def lowerable(outputs: Sequence[Node]) -> list[Node]:
-    """The graph with expansions in place of what no device does."""
+def lowerable(outputs: Sequence[Node], attends: bool) -> list[Node]:
+    """The graph with expansions in place of what the device does not do."""
     readers = Readers(outputs)
 
     def stays(node: Node) -> bool:
         if node.primitive == "patches":
             return _only_multiplied(node, readers)
+        if node.primitive in ("attention", "attention_back"):
+            return attends and all(source.per_sample == node.per_sample for source in node.inputs)
         return node.primitive in LOWERINGS
 
     return expanded(outputs, stays)

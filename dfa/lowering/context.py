@@ -33,6 +33,10 @@ class Context(ABC):
     slots = 1
     """How many steps' values to keep for a later phase."""
 
+    @property
+    def micro_batches(self) -> list[range]:
+        return [range(self.batch)]
+
     @abstractmethod
     def argument(self, node: Node) -> Place: ...
 

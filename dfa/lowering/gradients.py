@@ -46,6 +46,13 @@ def step(builder: Builder, node: Node) -> View:
     return values
 
 
+def assigned(builder: Builder, node: Node) -> View:
+    """A parameter that takes a new value, with no optimizer."""
+    new, values = map(builder.matrix, node.inputs)
+    builder.elementwise(values, "copy", [new], per_sample=False)
+    return values
+
+
 def _add_up(builder: Builder, node: Node, ending: _Ending) -> None:
     if node.primitive == "sum_winners":
         _add_winners(builder, node, ending)

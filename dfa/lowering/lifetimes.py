@@ -10,7 +10,7 @@ UNSTORED = *strides.VIEWS, "columns", "patches"
 """These only look at another node's memory."""
 EPILOGUES = "activated", "pooled", "folded", "scaled_product", "fused_step"
 """These do the matmul that is their first input, and store no sums."""
-STEPS = "step", "fused_step"
+STEPS = "step", "fused_step", "assigned"
 
 
 class Turn(Enum):
@@ -78,5 +78,5 @@ class Lifetimes:
     def _turn(self, node: Node) -> Turn:
         if node.per_sample or node.primitive in (*SUMS_OVER_SAMPLES, "fused_step"):
             return Turn.EACH
-        is_late = node.primitive == "step" or any(self.turn[source] != Turn.FIRST for source in sources(node))
+        is_late = node.primitive in STEPS or any(self.turn[source] != Turn.FIRST for source in sources(node))
         return Turn.LAST if is_late else Turn.FIRST

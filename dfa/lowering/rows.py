@@ -1,6 +1,7 @@
 """Lowers the primitives that work on entries and rows."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -74,4 +75,28 @@ def dropout_mask(builder: Builder, node: Node) -> View:
     builder.elementwise(out, "copy", [one], node.per_sample)
     samples = builder.samples(node.per_sample, len(out.rows))
     builder.add(ops.Dropout(out, unused, key, *node.detail, samples=samples), node.per_sample)
+    return out
+
+
+def batch_mean(builder: Builder, node: Node) -> View:
+    source, out, total = builder.single(node.inputs[0]), builder.out(node), builder.scratch(1, node.size)
+    micros = builder.context.micro_batches
+    shares = builder.memory.constant(np.array([[1 / len(micro)] for micro in micros]))
+
+    def operations(samples: range) -> Iterator[ops.Op]:
+        for number, micro in enumerate(micros):
+            if micro.start in samples:
+                yield ops.Reduce(total, source.cut(micro), "sum", False, samples=range(1))
+                factors = total._replace(shared=True), shares.cut(range(number, number + 1))._replace(shared=True)
+                yield ops.Elementwise(out.cut(micro), "multiply", factors, samples=micro)
+
+    builder.add_all(operations)
+    return out
+
+
+def error(builder: Builder, node: Node) -> View:
+    """The loss's gradient by some outputs."""
+    outputs, out = builder.single(node.inputs[0]), builder.out(node)
+    rows, positions = outputs.shape[0], node.matrix_shape[0]
+    builder.add(ops.Score(outputs, out, builder.scratch(rows, 2), positions, samples=range(rows)), per_sample=True)
     return out

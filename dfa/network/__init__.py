@@ -12,6 +12,7 @@ from dfa.graph import Shape
 from dfa.graph.images import Window
 from dfa.network.block import Block
 from dfa.network.dense import Dense
+from dfa.rules.local import READOUT, feature_count
 
 __all__ = ["Layer", "Network", "Slice", "Window", "mirror_name"]
 Layer = Dense
@@ -36,6 +37,41 @@ class Network:
     @property
     def outputs(self) -> int:
         return self.layers[-1].width
+
+    @property
+    def positions(self) -> int:
+        """A sample's rows of outputs: a language model's context, and otherwise 1."""
+        return self.layers[-1].pixels
+
+    @property
+    def is_language(self) -> bool:
+        return len(self.layers[-1].shape) > 1
+
+    @property
+    def has_head(self) -> bool:
+        """Whether direct rules get the error by the last layer's input, which the helper then owns."""
+        return not self.layers[-1].sliceable
+
+    @property
+    def error_shape(self) -> Shape:
+        """Of what direct rules get."""
+        return self.input_shape(self.last) if self.has_head else (self.outputs,)
+
+    @property
+    def stream(self) -> range:
+        """The layers whose outputs reach the head through residual blocks alone. Their aligned B is the identity."""
+        if not self.has_head:
+            return range(0)
+        first = max(index for index in range(self.last) if not (index and self.layers[index].is_residual))
+        return range(first, self.last)
+
+    @property
+    def mixes_samples(self) -> bool:
+        return any(layer.mixes_samples for layer in self.layers if not layer.sliceable)
+
+    def feedback_image(self, index: int) -> Shape:
+        """The pixels of a layer's output that each have rows of their own in B."""
+        return () if self.is_language else self.layers[index].shape[:-1]
 
     @property
     def last(self) -> int:
@@ -92,7 +128,9 @@ class Network:
         if kind in shapes:
             return shapes[kind]
         if kind == "feedback":
-            return (layer.width, *layer.shape[:-1], self.outputs) if index < self.last else None
+            return (layer.width, *self.feedback_image(index), self.error_shape[-1]) if index < self.last else None
+        if kind == READOUT:
+            return (self.outputs, feature_count(layer.shape, self.is_language)) if index < self.last else None
         mirrored = self.mirrored(kind, index)
         return shapes[mirrored] if mirrored else None
 
@@ -106,7 +144,11 @@ class Network:
         shape = self.tensor_shape(name, piece.layer)
         if shape is None:
             return None
-        return piece if self.layers[piece.layer].sliceable else Slice(piece.layer, 0, shape[0])
+        return piece if self.is_by_neuron(name, piece.layer) else Slice(piece.layer, 0, shape[0])
+
+    def is_by_neuron(self, name: str, index: int) -> bool:
+        """Whether a tensor has a row for each neuron, and so can be handled in parts."""
+        return self.layers[index].sliceable and not name.startswith(READOUT)
 
     def __str__(self) -> str:
         """Such as 784-7×240-10."""

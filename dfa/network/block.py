@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from dfa import graph
 from dfa.graph import Name, Node, Shape
 from dfa.graph.images import Frame
+from dfa.graph.rewriting import beneath, is_function
 from dfa.graph.weights import Weights, weights_of
 from dfa.tracing import Tensor
 
@@ -27,6 +28,9 @@ class Block(ABC):
     """How many each neuron has."""
     activation: str | None
     """The name that --activation gave it. None for the output layer."""
+
+    bias = True
+    """False for a built-in block that was made without."""
 
     @property
     @abstractmethod
@@ -63,6 +67,22 @@ class Block(ABC):
         """Whether its work is one matmul of a row with its weights."""
         products = [node for node in graph.ordered([traced(self)]) if node.primitive == "contract"]
         return len(products) == len(weights_in(self, self.width)) == self.pixels == 1 and not self.input_frame
+
+    @property
+    def is_residual(self) -> bool:
+        """Whether its output is its input, with something added."""
+        terms = [traced(self)]
+        while terms:
+            term = beneath(terms.pop())
+            if term.primitive == "argument" and term.per_sample:
+                return term.shape == self.shape
+            terms += term.inputs if is_function(term, "add") else ()
+        return False
+
+    @property
+    def mixes_samples(self) -> bool:
+        """Whether it has batch normalisation."""
+        return any(node.primitive == "batch_mean" for node in graph.ordered([traced(self)]))
 
     @property
     def pixels(self) -> int:

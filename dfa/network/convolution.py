@@ -23,6 +23,7 @@ class Convolution(Block):
     formula: Formula
     window: Window
     pool: Pair = (1, 1)
+    bias: bool = True
 
     def __post_init__(self) -> None:
         window = self.window
@@ -49,16 +50,20 @@ class Convolution(Block):
         return math.prod(self.window.grid)
 
     def parameters(self, width: int) -> dict[str, Shape]:
-        return {"weight": (width, self.input_shape[2], *self.window.kernel), "bias": (width,)}
+        weight: dict[str, Shape] = {"weight": (width, self.input_shape[2], *self.window.kernel)}
+        return weight | ({"bias": (width,)} if self.bias else {})
 
     def apply(self, x: Tensor, parameters: Mapping[str, Tensor]) -> Tensor:
-        a = conv2d(x, parameters["weight"], self.window.stride, self.window.padding) + parameters["bias"]
+        a = conv2d(x, parameters["weight"], self.window.stride, self.window.padding)
+        if self.bias:
+            a += parameters["bias"]
         h = Tensor(graph.activation(self.formula, a.node))
         return h if self.pool == (1, 1) else max_pool(h, self.pool)
 
     def as_json(self) -> dict[str, Any]:
         window = asdict(self.window) | {"pool": self.pool}
-        return {"inputs": self.inputs, "width": self.width, "activation": self.activation, "window": window}
+        fields = {"inputs": self.inputs, "width": self.width, "activation": self.activation, "window": window}
+        return fields | {"bias": self.bias}
 
     def words(self) -> list[int | str]:
         """Right for square kernels."""

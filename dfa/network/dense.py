@@ -19,6 +19,7 @@ class Dense(Block):
     activation: str | None
     formula: Formula | None = None
     """The activation's, by default the one that is registered under its name."""
+    bias: bool = True
 
     def __post_init__(self) -> None:
         if self.activation and not self.formula:
@@ -33,14 +34,17 @@ class Dense(Block):
         return (self.width,)
 
     def parameters(self, width: int) -> dict[str, Shape]:
-        return {"weight": (width, self.inputs), "bias": (width,)}
+        return {"weight": (width, self.inputs)} | ({"bias": (width,)} if self.bias else {})
 
     def apply(self, x: Tensor, parameters: Mapping[str, Tensor]) -> Tensor:
-        a = _channel_first(x) @ parameters["weight"].T + parameters["bias"]
+        a = _channel_first(x) @ parameters["weight"].T
+        if self.bias:
+            a += parameters["bias"]
         return Tensor(graph.activation(self.formula, a.node)) if self.formula else a
 
     def as_json(self) -> dict[str, Any]:
-        return {"inputs": self.inputs, "width": self.width, "activation": self.activation, "window": None}
+        fields = {"inputs": self.inputs, "width": self.width, "activation": self.activation, "window": None}
+        return fields | {"bias": self.bias}
 
     def words(self) -> list[int | str]:
         return [self.width]

@@ -15,6 +15,7 @@ from dfa.network import Network, Slice
 from dfa.network.block import Block, weights_in
 from dfa.network.dense import Dense
 from dfa.network.own_block import OwnBlock
+from dfa.rules.local import READOUT
 
 INITIALISERS = ("lecun", "he", "glorot", "orthogonal", "identity")
 FEW_OUTPUTS = 10
@@ -36,7 +37,10 @@ class Draws:
         """Some rows of a tensor, as a file has it."""
         layer, shape = self.network.layers[piece.layer], self.network.tensor_shape(name, piece.layer)
         assert shape
-        if name not in layer.parameters(layer.width):
+        if name == READOUT:
+            deviation = self._quietening(self.network.last) / shape[1] ** 0.5
+            rows = _normal(FEEDBACK, self.seed, piece, shape[1], deviation, crc32(name.encode()))
+        elif name not in layer.parameters(layer.width):
             rows = self._feedback(name, piece, math.prod(shape[1:]))
         elif isinstance(layer, OwnBlock):
             rows = self._own_parameter(layer, name, piece)
@@ -50,7 +54,9 @@ class Draws:
     def _feedback(self, name: str, piece: Slice, columns: int) -> Array:
         """B, or a fixed matrix of feedback alignment."""
         layer, mirrored = self.network.layers[piece.layer], self.network.mirrored(name, piece.layer)
-        count = _fan_in(layer, mirrored) if mirrored else layer.width * layer.pixels
+        count = (
+            _fan_in(layer, mirrored) if mirrored else layer.width * math.prod(self.network.feedback_image(piece.layer))
+        )
         keys = [crc32(name.encode())] if mirrored and not layer.sliceable else []
         return _normal(FEEDBACK, self.feedback_seed, piece, columns, self.feedback_scale / count**0.5, *keys)
 
@@ -60,6 +66,7 @@ class Draws:
         if deviation is None:
             inputs = _fan_in(layer, name)
             deviation = self.weight_scale * self._variance(inputs, math.prod(shape) // inputs) ** 0.5
+            deviation *= self._quietening(piece.layer)
         values = _normal(WEIGHTS, self.seed, piece, math.prod(shape[1:]), deviation, crc32(name.encode()))
         return _orthogonalised(values) * np.float32(self.weight_scale) if is_orthogonal else mean + values
 

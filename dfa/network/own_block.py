@@ -1,4 +1,7 @@
-"""A user's block. Its function is traced once, and from then on the block is only data."""
+"""A block that is a Python function: a user's, or one of `standard_blocks.py`.
+
+The function is traced once, and from then on the block is only data.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +19,18 @@ from dfa import graph
 from dfa.errors import DfaError
 from dfa.formulas.activations import formula_of
 from dfa.graph import Name, Node, Shape, stored
+from dfa.graph.modes import at_rest
 from dfa.graph.rewriting import substituted
 from dfa.graph.weights import weights_of
 from dfa.network.block import Block
-from dfa.tracing import Operand, Tensor, as_tensor, tracing
+from dfa.tracing import (
+    Operand,
+    Tensor,
+    as_tensor,
+    attention,  # noqa: F401 (a stored graph needs its derivatives)
+    is_ours,
+    tracing,
+)
 
 _NAME = re.compile(r"(?!(feedback|backward|.*_backward)$)[a-z][a-z0-9_]{0,63}")
 
@@ -32,11 +43,22 @@ class Parameter(NamedTuple):
     """Of its first values. None suits the number of terms that it multiplies."""
 
 
+class Style(NamedTuple):
+    """What a run's settings say about all of its blocks."""
+
+    bias: bool = True
+    dropout: float = 0.0
+    vocabulary: int = 0
+    """A language model's tokens."""
+    has_positions: bool = False
+    """Whether an earlier block has told the tokens where they stand."""
+
+
 class Parts:
     """What a block's function is given, besides its input."""
 
-    def __init__(self, activation: str) -> None:
-        self._activation = activation
+    def __init__(self, activation: str, style: Style) -> None:
+        self._activation, self.style = activation, style
         self.declared: list[Parameter] = []
 
     def parameter(
@@ -66,7 +88,7 @@ class _Contents(NamedTuple):
 @dataclass(frozen=True)
 class OwnBlock(Block):
     word: str
-    activation: str
+    activation: str | None
     declared: tuple[Parameter, ...]
     text: str
     """The stored graph, as JSON."""
@@ -75,6 +97,7 @@ class OwnBlock(Block):
 
     Training needs their own derivatives.
     """
+    bias: bool = True
     sliceable = False
 
     def __post_init__(self) -> None:
@@ -92,26 +115,29 @@ class OwnBlock(Block):
         object.__setattr__(self, "inputs", contents.inputs)
 
     @staticmethod
-    def trace(function: Callable[..., Any], word: str, shape: Shape, activation: str, *numbers: int | None) -> OwnBlock:
-        x, parts = graph.argument(shape, Name("input"), per_sample=True), Parts(activation)
+    def trace(function: Callable[..., Any], word: str, shape: Shape, activation: str | None, style: Style) -> OwnBlock:
+        x, parts = graph.argument(shape, Name("input"), per_sample=True), Parts(activation or "identity", style)
         try:
             with tracing():
-                output = function(Tensor(x), parts, *numbers)
+                output = function(Tensor(x), parts)
         except (ValueError, DfaError) as error:
             raise ValueError(f"on one sample of shape {shape}: {error}") from error
         except Exception as error:
-            line = traceback.extract_tb(error.__traceback__)[:2][-1]
+            frames = traceback.extract_tb(error.__traceback__)
+            line = next((frame for frame in frames if not is_ours(frame.filename)), frames[-1])
             where = f"{line.filename}, line {line.lineno}"
             raise ValueError(f"on one sample of shape {shape}: {where}: {type(error).__name__}: {error}") from error
         if not isinstance(output, Tensor):
             raise ValueError(f"must return one tensor, and not a {type(output).__name__}")
         original = None if all(map(stored.can_hold, graph.ordered([output.node]))) else output.node
-        return OwnBlock(word, activation, tuple(parts.declared), json.dumps(stored.store(output.node)), original)
+        text = json.dumps(stored.store(output.node))
+        return OwnBlock(word, activation, tuple(parts.declared), text, original, style.bias)
 
     @staticmethod
     def from_json(fields: Mapping[str, Any]) -> OwnBlock:
         declared = (Parameter(name, tuple(shape), *start) for name, shape, *start in fields["parameters"])
-        return OwnBlock(str(fields["word"]), str(fields["activation"]), tuple(declared), json.dumps(fields["graph"]))
+        activation, text = fields["activation"] and str(fields["activation"]), json.dumps(fields["graph"])
+        return OwnBlock(str(fields["word"]), activation, tuple(declared), text, bias=bool(fields.get("bias", True)))
 
     @property
     def input_shape(self) -> Shape:
@@ -139,14 +165,14 @@ class OwnBlock(Block):
         return Tensor(substituted([output], given)[0])
 
     def as_json(self) -> dict[str, Any]:
-        fields = {"word": self.word, "activation": self.activation}
+        fields = {"word": self.word, "activation": self.activation, "bias": self.bias}
         return fields | {"parameters": self.declared, "graph": json.loads(self.text)}
 
     def words(self) -> list[int | str]:
-        return [self.word]
+        return [*self.word.split(",")]
 
     def __str__(self) -> str:
-        return self.word
+        return self.word.replace(",", "-")
 
 
 def _check_parameters(declared: Sequence[Parameter]) -> None:
@@ -172,6 +198,9 @@ def _contents(text: str) -> _Contents:
         raise ValueError("uses a tensor that was kept from another block")
     own = [node for node in nodes if node.per_sample and node.primitive not in ("reshape", "permute", "patches")]
     products = sum(node.size * node.inputs[0].shape[2] for node in own if node.primitive == "contract")
+    products += sum(2 * node.size * node.shape[1] for node in own if node.primitive == "attention")
     numbers = sum(math.prod(node.shape) for node in own)
     inputs = max((weights.terms for weights in weights_of(output).values()), default=1)
+    if any(node.primitive == "batch_mean" for node in graph.ordered([at_rest(output)])):
+        raise ValueError("would need a whole batch to predict")
     return _Contents(output, named, inputs, max(products, numbers), numbers)

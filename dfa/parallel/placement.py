@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from dfa.basics.parts import LINE, ceil_div, even_parts, round_up
 from dfa.network import Network, Slice
@@ -63,17 +64,34 @@ def estimated_costs(network: Network) -> list[float]:
     return costs
 
 
-def place(network: Network, ranks: int, costs: Sequence[float] | None = None, balanced: bool = False) -> Placement:
-    """The paper's layout once every layer and the helper can have a rank, unless `balanced`; else equal shares."""
+def place(
+    network: Network,
+    ranks: int,
+    costs: Sequence[float] | None = None,
+    balanced: bool = False,
+    whole: Collection[int] = (),
+) -> Placement:
+    """The paper's layout once every layer and the helper can have a rank, unless `balanced`; else equal shares.
+
+    The layers in `whole` are not cut. A head's rank is the helper.
+    """
     costs = costs or estimated_costs(network)
-    if ranks > len(network.layers) and not balanced:
-        return _rank_a_slice(network, ranks, costs)
-    return _equal_shares(network, ranks, costs)
+    cuts = [layer.sliceable and index not in whole for index, layer in enumerate(network.layers)]
+    has_enough = ranks >= len(network.layers) + (0 if network.has_head else 1)
+    if has_enough and not balanced:
+        owned = _rank_a_slice(network, ranks if network.has_head else ranks - 1, costs, cuts)
+    else:
+        owned = _equal_shares(network, ranks, costs, cuts)
+    # A network too small to fill the ranks leaves one free to be the helper.
+    helper = len(owned) - 1 if network.has_head else min(len(owned), ranks - 1)
+    return Placement((*owned, *[()] * (ranks - len(owned))), helper)
 
 
-def _rank_a_slice(network: Network, ranks: int, costs: Sequence[float]) -> Placement:
+def _rank_a_slice(
+    network: Network, ranks: int, costs: Sequence[float], cuts: Sequence[bool]
+) -> list[tuple[Slice, ...]]:
     """Each spare rank goes to the layer whose slices cost most. Ranks beyond one a neuron stay idle."""
-    widths = [layer.width if layer.sliceable else 1 for layer in network.layers]
+    widths = [layer.width if may_cut else 1 for layer, may_cut in zip(network.layers, cuts, strict=True)]
     counts = [1] * len(widths)
 
     def urgency(layer: int) -> tuple[bool, float, int]:
@@ -81,37 +99,37 @@ def _rank_a_slice(network: Network, ranks: int, costs: Sequence[float]) -> Place
         return counts[layer] >= ceil_div(widths[layer], LINE), -costs[layer] / counts[layer], layer
 
     queue = sorted(urgency(layer) for layer, width in enumerate(widths) if width > 1)
-    for _ in range(min(ranks - 1, sum(widths)) - len(widths)):
+    for _ in range(min(ranks, sum(widths)) - len(widths)):
         layer = heapq.heappop(queue)[-1]
         counts[layer] += 1
         if counts[layer] < widths[layer]:
             heapq.heappush(queue, urgency(layer))
-    owned = [
+    return [
         (Slice(layer, part.start, part.stop),)
         for layer, (block, count) in enumerate(zip(network.layers, counts, strict=True))
         for part in even_parts(range(block.width), count, LINE if count <= ceil_div(block.width, LINE) else 1)
     ]
-    return Placement((*owned, *[()] * (ranks - len(owned))), helper=len(owned))
 
 
-def _equal_shares(network: Network, ranks: int, costs: Sequence[float]) -> Placement:
+def _equal_shares(
+    network: Network, ranks: int, costs: Sequence[float], cuts: Sequence[bool]
+) -> list[tuple[Slice, ...]]:
     """Lays the neurons out in a line, and cuts it into pieces of equal cost."""
     edges = [0.0, *accumulate(costs)]
     share = edges[-1] / ranks
     owned: list[list[Slice]] = [[] for _ in range(ranks)]
     for index, layer in enumerate(network.layers):
         low, high = edges[index : index + 2]
-        cuts = [0, *(_cut(layer, low, high, rank * share, SNAP * share) for rank in range(1, ranks)), layer.width]
-        for rank, (start, stop) in enumerate(zip(cuts, cuts[1:], strict=False)):
+        snap = SNAP * share if cuts[index] else math.inf
+        firsts = [0, *(_cut(layer, low, high, rank * share, snap) for rank in range(1, ranks)), layer.width]
+        for rank, (start, stop) in enumerate(pairwise(firsts)):
             if start < stop:
                 owned[rank].append(Slice(index, start, stop))
-    busy = [tuple(pieces) for pieces in owned if pieces]
-    # A network too small to fill the ranks leaves one free to be the helper.
-    return Placement((*busy, *[()] * (ranks - len(busy))), helper=min(len(busy), ranks - 1))
+    return [tuple(pieces) for pieces in owned if pieces]
 
 
 def _cut(layer: Block, low: float, high: float, position: float, snap: float) -> int:
     """The layer's first neuron that lies past a position on the line, where the layer reaches from `low` to `high`."""
-    if min(position - low, high - position) < snap or not layer.sliceable:
+    if min(position - low, high - position) < snap:
         return 0 if position - low < high - position else layer.width
     return min(layer.width, LINE * round((position - low) / (high - low) * ceil_div(layer.width, LINE)))

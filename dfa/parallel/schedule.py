@@ -13,7 +13,8 @@ from typing import Literal, NamedTuple
 from dfa.basics.parts import LINE, ceil_div, even_parts, round_up, row_stride
 from dfa.network import Network, Slice
 from dfa.parallel.placement import Placement
-from dfa.rules import RULES
+from dfa.rules import Rules
+from dfa.rules.rule import Rule
 
 
 class Task(NamedTuple):
@@ -27,9 +28,12 @@ class Task(NamedTuple):
 
 
 class Value(NamedTuple):
-    """One micro-batch of a slice's output, of the error, or of what backprop passes from `source` down to `target`."""
+    """One micro-batch of a slice's output, of the error, or of what backprop passes from `source` down to `target`.
 
-    kind: Literal["output", "error", "back"]
+    The hidden error is the one by a head's input.
+    """
+
+    kind: Literal["output", "error", "hidden error", "back"]
     micro: int
     source: Slice | None = None
     target: Slice | None = None
@@ -52,9 +56,24 @@ class Schedule:
     scored: bool = True
     """Whether there are targets to compare the outputs with."""
 
-    @property
-    def route(self) -> str | None:
-        return self.rule and RULES[self.rule].route
+    @cached_property
+    def rules(self) -> Rules:
+        return Rules(self.rule or "frozen")
+
+    def rule_of(self, layer: int) -> Rule | None:
+        """None if it does not learn. The last layer always learns from the error itself."""
+        rule = Rule() if layer == self.network.last else self.rules[layer]
+        return rule if self.rule and rule.route != "none" else None
+
+    def passes_back(self, layer: int) -> bool:
+        return layer > 0 and self.rules[layer - 1].route == "layerwise"
+
+    def spreads_error(self, layer: int) -> bool:
+        return layer == self.network.last and self.network.has_head and "direct" in self.rules.routes
+
+    def _goes_backward(self, layer: int) -> bool:
+        is_layerwise = layer < self.network.last and self.rules[layer].route == "layerwise"
+        return is_layerwise or self.passes_back(layer) or self.spreads_error(layer)
 
     @cached_property
     def micro_rows(self) -> list[range]:
@@ -64,7 +83,7 @@ class Schedule:
         return range(self.micro_rows[micros[0]].start, self.micro_rows[micros[-1]].stop)
 
     def lag(self, layer: int) -> int:
-        return lag(self.delay, layer, self.network.last)
+        return lag(self.delay, layer, self.network.last) if self.rules[layer].route == "direct" else 0
 
     def needs(self, task: Task) -> list[Value]:
         layers, piece = self.placement.layers, task.piece
@@ -73,10 +92,13 @@ class Schedule:
         if task.kind == "forward":
             below = layers[piece.layer - 1] if piece.layer else []
             return [Value("output", micro, source) for micro in task.micros for source in below]
-        if self.route == "layerwise" and task.kind == "update":
+        rule = self.rule_of(piece.layer)
+        if not rule or rule.route == "local" or (task.kind == "update" and self._goes_backward(piece.layer)):
             return []
-        if self.route == "layerwise" and piece.layer < self.network.last:
+        if rule.route == "layerwise":
             return [Value("back", micro, source, piece) for micro in task.micros for source in layers[piece.layer + 1]]
+        if self.network.has_head and piece.layer < self.network.last:
+            return [Value("hidden error", micro) for micro in task.micros]
         return [Value("error", micro) for micro in task.micros]
 
     def makes(self, task: Task) -> list[Value]:
@@ -85,8 +107,11 @@ class Schedule:
             return [Value("error", micro) for micro in task.micros]
         if task.kind == "forward":
             return [Value("output", micro, piece) for micro in task.micros]
-        below = self.placement.layers[piece.layer - 1] if task.kind == "backward" and piece.layer else []
-        return [Value("back", micro, piece, target) for micro in task.micros for target in below]
+        if task.kind == "update":
+            return []
+        below = self.placement.layers[piece.layer - 1] if self.passes_back(piece.layer) else []
+        values = [Value("back", micro, piece, target) for micro in task.micros for target in below]
+        return values + [Value("hidden error", micro) for micro in task.micros if self.spreads_error(piece.layer)]
 
     def layout(self, value: Value) -> tuple[int, int, int]:
         """A value's rows for each sample, its columns, and its row stride. Every rank lays it out alike."""
@@ -96,8 +121,10 @@ class Schedule:
         if value.source:
             widest = max(piece.width for piece in self.placement.layers[value.source.layer])
             return self.network.stored_rows(value.source.layer + 1), value.source.width, row_stride(widest)
-        width = self.network.outputs * (2 if self.rule and RULES[self.rule].signal else 1)
-        return 1, width, row_stride(width)
+        width = self.network.outputs * (2 if self.rules.signal else 1)
+        if value.kind == "hidden error":
+            width = self.network.error_shape[-1]
+        return self.network.positions, width, row_stride(width)
 
     def numbers(self, value: Value) -> int:
         """The length of a value's message."""
@@ -130,15 +157,18 @@ class Schedule:
             [Task("forward" if piece else "score", piece, micro) for piece in (*pieces, *scoring)] for micro in micros
         ]
         ahead = min(self._stages_after[rank], count - 1)
-        if self.route == "layerwise":
+        backward = [
+            [Task("backward", piece, micro) for piece in reversed(pieces) if self._goes_backward(piece.layer)]
+            for micro in micros
+        ]
+        if "layerwise" in self.rules.routes:
             # One forward, one backward, once enough micro-batches are under way to fill the later stages.
-            backward = [[Task("backward", piece, micro) for piece in reversed(pieces)] for micro in micros]
             pairs = zip(forward[ahead:], backward, strict=False)
             turns = [*forward[:ahead], *(first + second for first, second in pairs), *backward[count - ahead :]]
             groups = [range(count)]
         else:
             # When this rank's forward passes end, all errors are back but those still in the later stages.
-            turns = forward
+            turns = [first + second for first, second in zip(forward, backward, strict=True)]
             groups = even_parts(range(count), ceil_div(count, count - ahead))
         tasks = [task for turn in turns for task in turn]
         if self.rule is None:
@@ -146,7 +176,7 @@ class Schedule:
         updates = [
             Task("update", piece, group, self.lag(piece.layer))
             for piece in pieces
-            if self.route != "none" or piece.layer == self.network.last
+            if self.rule_of(piece.layer)
             for group in (groups if self.lag(piece.layer) == 0 else [range(count)])
         ]
         if self.placement.ranks > 1:

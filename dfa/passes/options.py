@@ -8,6 +8,8 @@ class Options(NamedTuple):
     """Whether the input may come without its late offsets, for a device that skips zeros."""
     skips_losers: bool = False
     """Whether the device has `AddWinners` and `SpreadWinners`."""
+    attends: bool = False
+    """Whether it has `Attention`."""
     packed_input: bool = False
     """Whether the input's pixels are stored with no gaps between them, as the samples are."""
     rounds: bool = False

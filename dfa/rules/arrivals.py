@@ -6,21 +6,28 @@ from dataclasses import dataclass
 from dfa import graph
 from dfa.basics.parts import LINE, round_up
 from dfa.errors import DfaError
-from dfa.graph import Name, Node
+from dfa.graph import Name, Node, Shape
 from dfa.graph.samples import sum_products
 from dfa.tracing import ShapeError, Tensor
 
 
 class Feedback:
-    """The fixed matrix B. `B @ v` takes a number for each of the network's outputs, and has the block's shape."""
+    """The fixed matrix B. `B @ v` takes a tensor shaped like the error, and has the block's shape.
 
-    def __init__(self, output: Node, outputs: int) -> None:
-        self._output = output
-        self.stored = graph.argument((outputs, feedback_columns(*output.matrix_shape)), Name("feedback"))
+    In a language model each position has an error of its own, and all share one B.
+    """
+
+    def __init__(self, output: Node, error_shape: Shape) -> None:
+        self._output, self._error_shape = output, error_shape
+        pixels, width = output.matrix_shape
+        columns = feedback_columns(pixels if len(error_shape) == 1 else 1, width)
+        self.stored = graph.argument((error_shape[-1], columns), Name("feedback"))
 
     def __matmul__(self, vector: Tensor) -> Tensor:
-        if vector.shape != self.stored.shape[:1]:
-            raise ShapeError(f"B multiplies shape {self.stored.shape[:1]}, and not {vector.shape}")
+        if vector.shape != self._error_shape:
+            raise ShapeError(f"B multiplies shape {self._error_shape}, and not {vector.shape}")
+        if vector.ndim > 1:
+            return vector @ Tensor(self.stored)
         product = (vector.reshape(1, -1) @ Tensor(self.stored)).node
         if self._output.matrix_shape[0] > 1:
             product = Node("folded", self._output.matrix_shape, product.inputs)
@@ -47,7 +54,7 @@ class Arrivals:
     output: Tensor
     """The block's own, h."""
     error: Tensor
-    """Direct rules: e, the gradient of the batch's mean loss by the network's outputs."""
+    """Direct rules: e, the gradient of the batch's mean loss by the network's outputs, or by the input of its head."""
     signal: Tensor
     """Direct rules: e, unless the rule has a `signal` formula."""
     feedback: Feedback

@@ -18,5 +18,10 @@ def direct(given: Arrivals) -> Tensor:
     return B @ e
 
 
+def identity(given: Arrivals) -> Tensor:
+    """`direct` where B is the identity, as the aligned B of a residual stream is."""
+    return given.signal
+
+
 def layerwise(given: Arrivals) -> Tensor:
     return reduce(Tensor.__add__, given.from_above)

@@ -10,13 +10,18 @@ from dfa.rules import cotangents
 from dfa.rules.arrivals import Arrivals
 from dfa.tracing import Tensor
 
-_FIELDS = {"direct": ("signal", "learns_feedback", "cotangent"), "layerwise": ("mirrored", "cotangent"), "none": ()}
+_FIELDS = {
+    "direct": ("signal", "learns_feedback", "cotangent"),
+    "layerwise": ("mirrored", "cotangent"),
+    "local": (),
+    "none": (),
+}
 
 
 @dataclass(frozen=True)
 class Rule:
-    route: Literal["direct", "layerwise", "none"] = "direct"
-    """What a hidden block waits for: the helper's error, the block above, or nothing, since it does not learn."""
+    route: Literal["direct", "layerwise", "local", "none"] = "direct"
+    """Where a hidden block's error comes from: the helper, the block above, a readout of its own, or nowhere."""
     signal: Callable[[Expr, Expr], Expr] | None = None
     """Direct rules: what B multiplies, from one sample's error and target at one output. None is the error itself."""
     learns_feedback: bool = False

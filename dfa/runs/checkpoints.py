@@ -25,7 +25,7 @@ from dfa.runs.tensor_file import TensorFile
 FORMAT_VERSION = 1
 KEPT = 2
 _STATE = "state.json"
-_KEY = re.compile(r"layers\.(\d+)\.([a-z][a-z0-9_]*(?:\.\d+)?)\[(\d+):(\d+)\]")
+_KEY = re.compile(r"layers\.(\d+)\.([a-z_][a-z0-9_]*(?:\.\d+)?)\[(\d+):(\d+)\]")
 
 
 @dataclass

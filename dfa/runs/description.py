@@ -24,7 +24,7 @@ from dfa.network.own_block import OwnBlock
 from dfa.network.stored import restore_network
 
 FORMAT_VERSION = 2
-"""Version 2 adds users' blocks. A model with none is written as version 1, which earlier releases open too."""
+"""A model of only dense layers and convolutions, with biases, is written as version 1, which all releases open."""
 LINKS = ("softmax", "sigmoid", LOGISTIC, "linear")
 
 
@@ -45,8 +45,8 @@ class Description:
             **{name: getattr(self, name) for name in ("output_activation", "link", "precision", "own_activations")},
         }
         texts = {"architecture": json.dumps(architecture), "encoding": json.dumps(self.encoding.as_json())}
-        has_graphs = any(isinstance(layer, OwnBlock) for layer in self.network.layers)
-        return {"format": "dfa", "format_version": str(FORMAT_VERSION if has_graphs else 1), **texts}
+        is_new = any(isinstance(layer, OwnBlock) or not layer.bias for layer in self.network.layers)
+        return {"format": "dfa", "format_version": str(FORMAT_VERSION if is_new else 1), **texts}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle from before 0.6 has the fields of format 1 as its layers' attributes."""
@@ -77,7 +77,7 @@ class Description:
     def formulas(self, **training: Any) -> Formulas:
         hidden = self.network.layers[:-1]
         activations = [formula for layer in hidden for formula in activations_in(layer)]
-        images = any(layer.pixels > 1 or layer.input_frame for layer in hidden)
+        images = any(len(layer.shape) > 2 or layer.input_frame for layer in hidden)
         return Formulas(own_activations=self.own_activations, activations=activations, images=images, **training)
 
     @property
@@ -118,6 +118,8 @@ class Description:
         network, encoding = self.network, self.encoding
         if (
             network.outputs != encoding.targets.outputs
+            or (encoding.tokens and network.layers[-1].shape[:-1] != tuple(encoding.shape))
+            or network.is_language != bool(encoding.tokens)
             or not network.reads(tuple(encoding.shape))
             or encoding.scaling.shape != (2, network.inputs)
             or not np.isfinite(encoding.scaling).all()

@@ -8,6 +8,7 @@ from onnx import TensorProto
 from dfa.basics.arrays import Array
 from dfa.errors import DfaError
 from dfa.graph import Node, Shape, ordered
+from dfa.graph.modes import at_rest
 from dfa.graph.rewriting import expanded
 from dfa.graph.strides import entries, viewed
 from dfa.network import Network
@@ -25,17 +26,15 @@ def chain(graph: Graph, network: Network, tensors: Mapping[str, Array], x: str) 
         if index == 0:
             x = _channels_first(graph, graph.add("Reshape", x, [-1, *shape]), shape)
         if isinstance(layer, Dense):
-            x = graph.add("Gemm", graph.add("Flatten", x), own["weight"], own["bias"], transB=1)
+            x = graph.add("Gemm", graph.add("Flatten", x), *own.values(), transB=1)
             x = graph.activation(layer.formula, x) if layer.formula else x
         elif isinstance(layer, Convolution):
-            x = graph.add(
-                "Conv", x, own["weight"], own["bias"], strides=layer.window.stride, pads=layer.window.padding * 2
-            )
+            x = graph.add("Conv", x, *own.values(), strides=layer.window.stride, pads=layer.window.padding * 2)
             x = graph.activation(layer.formula, x)
             x = x if layer.pool == (1, 1) else graph.add("MaxPool", x, kernel_shape=layer.pool, strides=layer.pool)
         else:
             x = _channels_first(graph, _any_block(graph, layer, own, _channels_last(graph, x, shape)), layer.shape)
-    return x
+    return _channels_last(graph, x, network.layers[-1].shape)
 
 
 def _channels_first(graph: Graph, x: str, shape: Shape) -> str:
@@ -48,7 +47,7 @@ def _channels_last(graph: Graph, x: str, shape: Shape) -> str:
 
 def _any_block(graph: Graph, block: Block, parameters: Mapping[str, Array], x: str) -> str:
     """Every tensor gets a first axis: for the samples, or of length 1."""
-    (output,) = expanded([traced(block)], stays=lambda node: node.primitive == "activation")
+    (output,) = expanded([at_rest(traced(block))], stays=lambda node: node.primitive == "activation")
     names: dict[Node, str] = {}
     for node in ordered([output]):
         if node.primitive == "argument":
@@ -62,8 +61,6 @@ def _node(graph: Graph, node: Node, *inputs: str) -> str:
     match node.primitive:
         case "constant":
             return graph.constant(node.detail[None])
-        case "dropout_mask":
-            return graph.constant(np.ones((1, *node.shape)))
         case "held_constant":
             return inputs[0]
         case "elementwise":

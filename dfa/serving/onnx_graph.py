@@ -67,7 +67,7 @@ def _decode(graph: Graph, description: Description, sums: str) -> list[onnx.Valu
         graph.add("Add", x, graph.constant(targets.mean, real), name="prediction")
         return [declare("prediction", kind, ["samples", targets.outputs])]
     scores = graph.add("MatMul", x, targets.corners.T) if targets.dense else x
-    best = graph.add("ArgMax", sums if description.ranks_by_sums else scores, axis=1, keepdims=0)
+    best = graph.add("ArgMax", sums if description.ranks_by_sums else scores, axis=-1, keepdims=0)
     graph.add("Gather", targets.labels, best, name="prediction")
     kind = graph.constants[-1].data_type
     if link == "linear":
@@ -76,8 +76,9 @@ def _decode(graph: Graph, description: Description, sums: str) -> list[onnx.Valu
         )
     elif link in ("sigmoid", LOGISTIC):
         scores = graph.add("Neg", graph.add("Softplus", graph.add("Neg", scores)))
-    graph.add("Softmax", scores, name="probabilities", axis=1)
+    graph.add("Softmax", scores, name="probabilities", axis=-1)
+    rows: list[str | int] = ["samples", *description.network.layers[-1].shape[:-1]]
     return [
-        declare("probabilities", TensorProto.FLOAT, ["samples", len(targets.labels)]),
-        declare("prediction", kind, ["samples"]),
+        declare("probabilities", TensorProto.FLOAT, [*rows, len(targets.labels)]),
+        declare("prediction", kind, rows),
     ]

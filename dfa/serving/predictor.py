@@ -49,7 +49,7 @@ class Predictor:
         self._scaling, self._model = _keeping_zeros(description, model)
         self._settings = replace(settings, precision=description.precision)
         self._placement = place(description.network, world.size)
-        self._pass = max(1, _NUMBERS_A_PASS // description.network.outputs // 240) * 240
+        self._pass = max(1, _NUMBERS_A_PASS // math.prod(description.network.layers[-1].shape) // 240) * 240
         self._workers: dict[bool, Worker] = {}
         self._singles: dict[np.dtype, Callable[[Array], Array]] = {}
         self._turn = threading.Lock()
@@ -69,7 +69,10 @@ class Predictor:
             if (sums := self._world.move(results, self._placement.helper, 0)) is not None:
                 parts.append(finish(sums))
         worker.device.forget_samples()  # the caller may change them, or free them
-        return np.concatenate(parts) if self._world.rank == 0 else None
+        if self._world.rank:
+            return None
+        whole = np.concatenate(parts)
+        return whole.reshape(arrays.rows, -1, *whole.shape[1:]) if self._description.network.is_language else whole
 
     def single(self, sample: Array) -> Array:
         """The sums for one encoded sample in one process, with as little work as possible for each call."""
@@ -134,7 +137,7 @@ def _input_layer(block: Block) -> tuple[str, str] | None:
     """The names of W and b, if the block uses its input only in W x + b, and b nowhere else."""
     if block.input_frame:  # its padding takes no offset
         return None
-    alone = Situation(block, block.width, (math.prod(block.input_shape),), None, 1, None)
+    alone = Situation(block, block.width, (math.prod(block.input_shape),), None, (1,), None)
     readers = Readers(slice_graph.optimised(alone).outputs)
     match input_matmuls(readers):
         case [Node(inputs=(_, right, start))]:

@@ -2,6 +2,7 @@
 
 from dfa.tensor.transforms import grad, jit, jvp, public, value_and_grad
 from dfa.tracing import ShapeError, Tensor, networks, operations
+from dfa.tracing.attention import attention as _attention
 
 exp = public(operations.exp)
 log = public(operations.log)
@@ -33,6 +34,9 @@ mean_squared_error = public(networks.mean_squared_error, tensors=2)
 dropout = public(networks.dropout)
 conv2d = public(networks.conv2d, tensors=2)
 max_pool = public(networks.max_pool)
+avg_pool = public(networks.avg_pool)
+normalise = public(networks.normalise)
+attention = public(_attention)
 
 __all__ = ["ShapeError", "Tensor", "grad", "jit", "jvp", "value_and_grad"]
 __all__ += [name for name, value in list(globals().items()) if hasattr(value, "__wrapped__")]

@@ -35,11 +35,15 @@ def tracing() -> Iterator[None]:
         _tracing.reset(token)
 
 
+def is_ours(filename: str) -> bool:
+    return _PACKAGE in Path(filename).parents
+
+
 class ShapeError(DfaError, ValueError):
     """Shapes or indices that do not fit. The message starts with the line of the user's code."""
 
     def __init__(self, problem: str) -> None:
-        outside = [frame for frame in traceback.extract_stack() if _PACKAGE not in Path(frame.filename).parents]
+        outside = [frame for frame in traceback.extract_stack() if not is_ours(frame.filename)]
         super().__init__(f"{outside[-1].filename}, line {outside[-1].lineno}: {problem}")
 
 

@@ -13,6 +13,9 @@ from dfa.graph.images import Pair, Window
 from dfa.tracing import Operand, ShapeError, Tensor, apply, as_tensor, operations
 from dfa.tracing.indexing import picked
 
+EPSILON = 1e-5
+"""What a normalisation adds to the variance."""
+
 
 def relu(x: Operand) -> Tensor:
     return apply(ACTIVATIONS["relu"], x)
@@ -39,6 +42,13 @@ def log_softmax(x: Operand, axis: int = -1) -> Tensor:
 def _lowered(x: Operand, axis: int) -> Tensor:
     """So that the largest is 0 and nothing overflows. Any shift gives the same softmax."""
     return as_tensor(x) - operations.stop_gradient(operations.max(x, axis, keepdims=True))
+
+
+def normalise(x: Operand) -> Tensor:
+    """To mean 0 and variance 1 along the last axis: layer normalisation, without its gain and bias."""
+    centred: Tensor = as_tensor(x) - operations.mean(x, -1, keepdims=True)
+    variance = operations.mean(centred * centred, -1, keepdims=True)
+    return centred * operations.reciprocal(operations.sqrt(variance + EPSILON))
 
 
 def mean_squared_error(predictions: Operand, targets: Operand) -> Tensor:
@@ -82,6 +92,18 @@ def max_pool(x: Operand, size: int | Pair = 2, stride: int | Pair | None = None)
         taps = [picked(_several(x), pixels[:, tap], axes=3) for tap in range(pixels.shape[1])]
         largest = reduce(lambda best, tap: operations.maximum(tap, best), taps)
     return largest.reshape(*x.shape[:-3], *window.grid, -1)
+
+
+def avg_pool(x: Operand, size: int | Pair = 2) -> Tensor:
+    """The cells do not overlap."""
+    x = as_tensor(x)
+    if x.ndim not in (3, 4):
+        raise ShapeError(f"avg_pool takes [samples, height, width, channels] or one such image, and not {x.shape}")
+    window = _window(x, _pair(size, least=1), _pair(size, least=1))
+    if window.taps == 1:
+        return Tensor(x.node)
+    cells = picked(_several(x), window.pixels(len(_several(x))), axes=3)
+    return operations.mean(cells, 1).reshape(*x.shape[:-3], *window.grid, -1)
 
 
 def _several(x: Tensor) -> Tensor:

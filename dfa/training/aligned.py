@@ -13,7 +13,7 @@ from dfa.config.settings import Settings
 from dfa.engine.worker import Source
 from dfa.graph import Name
 from dfa.graph.autodiff import pull_back
-from dfa.graph.rewriting import substituted
+from dfa.graph.modes import at_rest
 from dfa.network import Network, Slice
 from dfa.network.block import Block
 from dfa.network.convolution import Convolution
@@ -22,29 +22,37 @@ from dfa.network.initial import orthonormal
 from dfa.tracing import Tensor
 
 _NUMBERS_AT_ONCE = 1 << 22
-_PROBES = 16
-"""Random inputs, each with both signs, over which the Jacobian of a user's block is averaged."""
+_PROBES, _PROBING_WORK = 16, 1 << 26
+"""Random inputs, each with both signs, over which any other block's Jacobian is averaged. A large one gets fewer."""
 
 
 def aligned_feedback(network: Network, weights: Source, scale: float) -> Iterator[Array]:
     """Each hidden layer's B, from the top down."""
-    product = None  # [outputs, the features of a layer's output, channel first]
+    product = None  # [the error's numbers, the features of a layer's output, channel first]
     for index in range(network.last, 0, -1):
         layer = network.layers[index]
-        with threadpool_limits(1, "blas"):  # the last bits must not depend on the thread count
-            if isinstance(layer, Dense) or product is None:
-                total = _through_dense(product, layer, index, weights)
-            else:
-                shapes = layer.parameters(layer.width)
-                own = {name: weights(name, Slice(index, 0, shape[0])) for name, shape in shapes.items()}
-                if isinstance(layer, Convolution):
-                    total = _through_convolution(product, layer, own["weight"])
-                else:
-                    total = _through_any_block(product, layer, own)
-            if not total.any():  # no gradient passes through the block, so there is nothing to align with
-                total = np.random.default_rng(index).standard_normal(total.shape)
-            product = orthonormal(total)
+        if network.has_head and product is None:
+            product = np.eye(network.error_shape[-1])
+        elif product is None or not layer.is_residual:
+            with threadpool_limits(1, "blas"):  # the last bits must not depend on the thread count
+                total = _through(product, network, index, weights)
+                if not total.any():  # no gradient passes through the block, so there is nothing to align with
+                    total = np.random.default_rng(index).standard_normal(total.shape)
+                product = orthonormal(total)
         yield scale * product.T.reshape(network.tensor_shape("feedback", index - 1) or ())
+
+
+def _through(product: Array | None, network: Network, index: int, weights: Source) -> Array:
+    layer = network.layers[index]
+    if isinstance(layer, Dense) or product is None:
+        return _through_dense(product, layer, index, weights)
+    own = {name: weights(name, Slice(index, 0, shape[0])) for name, shape in layer.parameters(layer.width).items()}
+    if isinstance(layer, Convolution):
+        return _through_convolution(product, layer, own["weight"])
+    if not network.is_language:
+        return _through_any_block(product, layer, own)
+    at_every_position = _through_any_block(product.repeat(layer.pixels, axis=1), layer, own)
+    return np.asarray(at_every_position.reshape(len(product), -1, layer.pixels).mean(axis=2))
 
 
 def _through_dense(product: Array | None, layer: Block, index: int, weights: Source) -> Array:
@@ -79,11 +87,11 @@ def _through_any_block(product: Array, layer: Block, parameters: Mapping[str, Ar
     x, cotangent = (graph.argument(shape, Name("probe"), per_sample=True) for shape in (layer.input_shape, layer.shape))
     constants = {name: Tensor(graph.constant(values)) for name, values in parameters.items()}
     output = layer.apply(Tensor(x), constants).node
-    masks = {node: graph.filled(1, node.shape) for node in graph.ordered([output]) if node.primitive == "dropout_mask"}
-    gradient = pull_back(substituted([output], masks)[0], cotangent, [x])
+    gradient = pull_back(at_rest(output), cotangent, [x])
     batch = min(len(product), ceil_div(_NUMBERS_AT_ONCE, layer.numbers))
     back = Compiled([x, cotangent], gradient, Settings(device="numpy", threads=1, precision="float64"), batch)
-    probes = np.random.default_rng(0).standard_normal((_PROBES, *layer.input_shape))
+    count = min(_PROBES, ceil_div(_PROBING_WORK, layer.work * len(product)))
+    probes = np.random.default_rng(0).standard_normal((count, *layer.input_shape))
     cotangents = np.moveaxis(product.reshape(len(product), layer.width, *layer.shape[:-1]), 1, -1)
     total = np.zeros((len(product), *layer.input_shape))
     for first in range(0, len(product), batch):

@@ -24,12 +24,12 @@ class Console:
     def __init__(self, speaks: bool) -> None:
         self._speaks = speaks
         self._live = speaks and sys.stdout is not None and sys.stdout.isatty()
-        self._last = perf_counter()
+        self._last, self._is_language = perf_counter(), False
 
     def say(self, text: str) -> None:
         if self._speaks:
             clear_bar = "\r\x1b[K" if self._live else ""
-            _write(f"{clear_bar}{_printable(text)}\n")
+            _write(f"{clear_bar}{printable(text)}\n")
             self._last = perf_counter()
 
     def header(self, run: Run) -> None:
@@ -39,6 +39,7 @@ class Console:
             f"data     {settings.data}: {data.training_rows:,} training, {data.validation_rows:,} validation and "
             f"{data.test.rows:,} test samples of shape {data.encoding.shape}"
         )
+        self._is_language = network.is_language
         for note in data.notes:
             self.say(f"         {note}")
         activations = f"{'/'.join(settings.activation)}, " if network.last else ""
@@ -90,8 +91,9 @@ class Console:
             self.say(f"  ... {done:.0%} of epoch {epoch}, loss {loss:.4f}")
 
     def epoch(self, row: Mapping[str, float], epochs: int) -> None:
+        loss = f"validation loss {row['val_loss']:.4f}  " if self._is_language and row["val_loss"] > 0 else ""
         self.say(
-            f"epoch {row['epoch']:>{len(str(epochs))}}/{epochs}  loss {row['train_loss']:.4f}  "
+            f"epoch {row['epoch']:>{len(str(epochs))}}/{epochs}  loss {row['train_loss']:.4f}  {loss}"
             f"{_quality('training', row, 'train')}{_quality('validation', row, 'val')}{row['train_seconds']:.3f} s"
         )
 
@@ -116,6 +118,8 @@ class Console:
             self.say(f"{_quality('best validation', summary, 'best_val')}at epoch {summary['best_epoch']}")
         if test := _quality("test accuracy" if summary["test_accuracy"] is not None else "test", summary, "test"):
             self.say(test.rstrip())
+        if self._is_language and summary["test_loss"]:
+            self.say(f"test loss {summary['test_loss']:.4f}")
         for warning in summary["warnings"]:
             self.say(f"warning: {warning}")
 
@@ -134,9 +138,9 @@ def _write(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Labels and column names come from files, and must not steer the terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", text)
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)
 
 
 def _count(number: int, noun: str) -> str:

@@ -1,11 +1,12 @@
 """Fills in the settings that depend on the data and the network."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from dfa.basics.arrays import stored_type
-from dfa.config.settings import DEFAULT_LAYERS, Settings
+from dfa.config.settings import DEFAULT_BLOCKS, DEFAULT_LAYERS, Settings
 from dfa.data.encoding import Encoding
 from dfa.data.sources import ARRAYS, NAMES
 from dfa.errors import DfaError
@@ -14,8 +15,9 @@ from dfa.formulas.losses import link_of
 from dfa.formulas.optimizers import OPTIMIZERS
 from dfa.network import Network
 from dfa.network.layers import build_network
+from dfa.network.own_block import Style
 from dfa.parallel.schedule import lag
-from dfa.rules import RULES
+from dfa.rules import Rules
 from dfa.runs.description import Description
 
 LEAST_SAMPLES_SEEN = 64_000
@@ -27,8 +29,9 @@ WIDEST_BY_DEFAULT = 256
 
 def completed(settings: Settings, encoding: Encoding, rows: int) -> tuple[Settings, Description]:
     targets, rprop = encoding.targets, settings.optimizer == "rprop"
-    layers = _default_layers(1 if settings.init else targets.outputs) if settings.layers is None else settings.layers
-    network = build_network(encoding.shape, layers, targets.outputs, settings.activation)
+    usual = DEFAULT_BLOCKS if encoding.tokens else _default_layers(1 if settings.init else targets.outputs)
+    layers = usual if settings.layers is None else settings.layers
+    network = _network(settings, encoding, layers)
     loss = settings.loss or ("squared-error" if targets.dense else "cross-entropy")
     if targets.dense and (loss in ("cross-entropy", "binary-cross-entropy", "hinge") or settings.label_smoothing):
         raise DfaError(
@@ -43,14 +46,15 @@ def completed(settings: Settings, encoding: Encoding, rows: int) -> tuple[Settin
         data=_absolute(settings.data),
         test_data=settings.test_data and _absolute(settings.test_data),
         init=settings.init and _absolute(settings.init),
-        task="regress" if targets.labels is None else "classify",
+        task=task_of(encoding),
+        context=encoding.shape[0] if encoding.tokens else settings.context,
         layers=layers,
-        feedback=settings.feedback or _feedback(settings.rule),
+        feedback=settings.feedback or _feedback(settings),
         loss=loss,
         keep=settings.keep or _kept(settings),
         initialiser=settings.initialiser or _initialiser(settings, network),
         batch_size=settings.batch_size or ("full" if rprop else 32),
-        epochs=settings.epochs or default_epochs(rows, settings.optimizer),
+        epochs=None if settings.steps else settings.epochs or default_epochs(rows, settings.optimizer),
         lr=settings.lr or _rates(settings, network, targets.labels is None),
         lr_schedule=settings.lr_schedule or ("constant" if rprop else "linear"),
     )
@@ -63,6 +67,27 @@ def completed(settings: Settings, encoding: Encoding, rows: int) -> tuple[Settin
     return full, Description(network, encoding, settings.output_activation, link, stored_type(settings.precision), own)
 
 
+def task_of(encoding: Encoding) -> str:
+    if encoding.tokens:
+        return "language"
+    return "regress" if encoding.targets.labels is None else "classify"
+
+
+def _network(settings: Settings, encoding: Encoding, layers: Sequence[int | str]) -> Network:
+    rules, outputs = Rules(settings.rule), encoding.targets.outputs
+    style = Style(settings.bias, settings.dropout, outputs if encoding.tokens else 0)
+    needs_the_error = (
+        rules.signal or rules.learns_feedback or (settings.feedback == "tracking" and "direct" in rules.routes)
+    )
+    if encoding.tokens and needs_the_error:
+        raise DfaError(
+            "a language model's blocks get the error from before its head, which does not suit dkp, drtp or "
+            "--feedback tracking"
+        )
+    spreads_error = "direct" in rules.routes and not needs_the_error
+    return build_network(encoding.shape, layers, outputs, settings.activation, style, spreads_error)
+
+
 def default_epochs(rows: int, optimizer: str | None) -> int:
     return 300 if optimizer == "rprop" else min(1000, max(10, math.ceil(LEAST_SAMPLES_SEEN / rows)))
 
@@ -72,15 +97,15 @@ def _default_layers(outputs: int) -> tuple[int, ...]:
     return tuple(max(width, min(outputs, WIDEST_BY_DEFAULT)) for width in DEFAULT_LAYERS)
 
 
-def _feedback(rule: str) -> str | None:
-    if RULES[rule].route == "direct":
-        return "aligned"
-    return "independent" if RULES[rule].mirrored else None
+def _feedback(settings: Settings) -> str | None:
+    if not Rules(settings.rule).has_feedback:
+        return None
+    return "aligned" if settings.feedback_seed is None else "independent"
 
 
 def _kept(settings: Settings) -> str:
     """A length that nobody chose may be long enough to overfit. A redrawn validation set cannot show that."""
-    unchosen = settings.epochs is None and settings.validation > 0 and not settings.redraw_validation
+    unchosen = not (settings.epochs or settings.steps) and settings.validation > 0 and not settings.redraw_validation
     if settings.patience:
         return "best"
     return "auto" if unchosen else "last"
@@ -96,7 +121,7 @@ def _rates(settings: Settings, network: Network, regresses: bool) -> tuple[float
     rate = OPTIMIZERS[settings.optimizer].default_rate * settings.lr_factor
     if settings.optimizer == "rprop":
         return (rate,)
-    if regresses and OPTIMIZERS[settings.optimizer].proportional and RULES[settings.rule].route == "direct":
+    if regresses and OPTIMIZERS[settings.optimizer].proportional and "direct" in Rules(settings.rule).routes:
         # Each output adds to the error. This stays below the rates at which 5 to 300 were seen to diverge.
         rate *= min(1, max(2 / network.outputs, 0.4 / network.outputs**0.5))
     # Centred inputs partly cancel. A hidden layer's outputs mostly share a sign, so their effects add up.
@@ -104,7 +129,8 @@ def _rates(settings: Settings, network: Network, regresses: bool) -> tuple[float
     for index, layer in enumerate(network.layers[1:], 1):
         # Middle layers all answer the same error, unaware of each other. Stale errors make them overshoot further.
         crowd = max(1, network.last / SHALLOW) ** 2 * (1 + lag(settings.delay, index, network.last))
-        factors.append(min(1, 128 / layer.inputs) / (crowd if layer.activation else 1))
+        is_crowded = layer.activation and not layer.is_residual
+        factors.append(min(1, 128 / layer.inputs) / (crowd if is_crowded else 1))
     rates = tuple(float(f"{rate * factor:.3g}") for factor in factors)
     return rates[:1] if len(set(rates)) == 1 else rates
 

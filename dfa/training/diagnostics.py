@@ -33,7 +33,7 @@ def diagnose(run: Run) -> list[Row]:
         for index, sweep in enumerate((own, true)):
             sweep.run_all(train.inputs, train.targets, order[first : first + batch])
             for piece in worker.parameters:
-                if sweep.schedule.route != "none" or piece.layer == worker.network.last:
+                if sweep.schedule.rule_of(piece.layer):
                     gradients[piece][index] += flat(piece, False, sweep.buffers.gradient)
         for piece in worker.parameters:
             alive[piece] |= flat(piece, True, true.buffers.gradient) != 0

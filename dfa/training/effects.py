@@ -12,7 +12,7 @@ from dfa.data.sources import is_text_table
 from dfa.errors import DfaError
 from dfa.formulas.activations import reach
 from dfa.formulas.losses import LOGISTIC
-from dfa.rules import RULES
+from dfa.rules import Rules
 from dfa.runs.description import Description
 
 Idle = tuple[tuple[str, ...], str]
@@ -53,6 +53,11 @@ def check_outputs(settings: Settings, description: Description) -> None:
         )
 
 
+def check_batches(settings: Settings, description: Description, batch: int) -> None:
+    if description.network.mixes_samples and batch // settings.micro_batches < 2:
+        raise DfaError("batch normalisation needs at least 2 samples in each micro-batch: raise --batch-size")
+
+
 def _about_data(settings: Settings, encoding: Encoding, inherits: bool) -> Iterator[Idle]:
     if not any(map(is_text_table, [settings.data, settings.test_data or ""])):
         yield ("header",), "on data that is not a table in a text file"
@@ -60,6 +65,10 @@ def _about_data(settings: Settings, encoding: Encoding, inherits: bool) -> Itera
         yield ("scale", "image_size", "na_label"), "with --init, whose model decides how data is read"
         if not encoding.table or list(settings.target or ()) != encoding.table.targets:
             yield ("target",), "with --init, whose model has targets of its own"
+    if encoding.tokens:
+        yield ("header", "target", "scale", "image_size", "strokes"), "on a text"
+    else:
+        yield ("context",), "without --task language"
     if not encoding.sampler:
         yield ("stroke_points", "stroke_spacing"), "without --strokes"
     elif settings.target:
@@ -73,9 +82,9 @@ def _about_data(settings: Settings, encoding: Encoding, inherits: bool) -> Itera
 
 
 def _about_learning(settings: Settings, description: Description) -> Iterator[Idle]:
-    rule, hidden = RULES[settings.rule], description.network.layers[:-1]
-    if all(len(layer.shape) > 1 for layer in hidden):
-        yield ("dropout",), "with no dense hidden layer"
+    rule, hidden = Rules(settings.rule), description.network.layers[:-1]
+    if all(len(layer.shape) > 1 and not str(layer).startswith("transformer") for layer in hidden):
+        yield ("dropout",), "with no dense hidden layer or transformer"
     if not rule.has_feedback:
         yield _FEEDBACK, f"with --rule {settings.rule}, which has no feedback matrix"
     if settings.feedback == "supplied":

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from dfa.basics.arrays import Array
+from dfa.basics.parts import ceil_div
 from dfa.data.dataset import Order
 from dfa.runs.folder import Row
 from dfa.training import scoring
@@ -23,7 +24,7 @@ def problems(run: Run, validation: Row) -> list[str]:
     if len(held_out) >= _FEWEST_HELD_OUT and not run.settings.redraw_validation:
         split, order, score = "validation", held_out, validation
     else:
-        split, order = "training", training[:JUDGED_ROWS]
+        split, order = "training", training[: ceil_div(JUDGED_ROWS, run.worker.network.positions)]
         score = scoring.evaluate(run, data.train, order)
     helper = run.worker.placement.helper
     failure = world.gather_all(_against_a_constant(run, score, order) if world.rank == helper else None)[helper]
@@ -50,12 +51,13 @@ def _against_a_constant(run: Run, score: Row, order: Order) -> str | None:
         explained = max(1 - (1 - score["r2"]) / varying, 1 - score["rmse"] ** 2 / float(variances.mean()))
         better = explained > 1 - math.exp(-2 * _EVIDENCE / len(order))
         return None if better else f"its R² is {score['r2']:.3f}"
-    shares = np.unique(coding.classes(wanted), return_counts=True)[1] / len(order)
+    classes = wanted.ravel() if run.worker.network.is_language else coding.classes(wanted)
+    shares = np.unique(classes, return_counts=True)[1] / len(classes)
     commonest = float(shares.max())
-    if score["accuracy"] > commonest + math.sqrt(2 * _EVIDENCE * commonest * (1 - commonest) / len(order)):
+    if score["accuracy"] > commonest + math.sqrt(2 * _EVIDENCE * commonest * (1 - commonest) / len(classes)):
         return None
     # With a rare class, the probabilities can be telling although the commonest class always wins.
-    if run.settings.loss == "cross-entropy" and (_entropy(shares) - score["loss"]) * len(order) > _EVIDENCE:
+    if run.settings.loss == "cross-entropy" and (_entropy(shares) - score["loss"]) * len(classes) > _EVIDENCE:
         return None
     return f"it gets {score['accuracy']:.2%} right, and the commonest class has {commonest:.2%}"
 

@@ -10,6 +10,7 @@ from time import perf_counter
 import numpy as np
 
 from dfa.basics.files import write_text
+from dfa.basics.parts import ceil_div
 from dfa.basics.seeds import STEP_DRAWS, generator
 from dfa.data.dataset import Arrays, Order
 from dfa.errors import SharedError
@@ -17,7 +18,7 @@ from dfa.formulas.rates import SCHEDULES
 from dfa.runs.checkpoints import Progress, save_checkpoint
 from dfa.runs.folder import BEST, DIAGNOSTICS, METRICS, TRACE, Row, RunFolder
 from dfa.runs.model_file import save_model
-from dfa.training import scoring
+from dfa.training import scoring, tracking
 from dfa.training.console import Console
 from dfa.training.diagnostics import diagnose
 from dfa.training.run import Run
@@ -39,8 +40,15 @@ class Loop:
     def __init__(self, run: Run, folder: RunFolder, console: Console, progress: Progress, stopping: Stopping) -> None:
         self._run, self._folder, self._console, self._stopping = run, folder, console, stopping
         self._world, self._targets = run.worker.world, run.data.encoding.targets
-        assert run.settings.epochs
-        self.epochs, self.progress = run.settings.epochs, progress
+        self.progress, batch = progress, run.training.schedule.batch
+        # Batch normalisation would get poor statistics from a short last batch, so it leaves that out.
+        rows = run.data.training_rows
+        self._epoch_steps = rows // batch if run.worker.network.mixes_samples else ceil_div(rows, batch)
+        if steps := run.settings.steps:
+            self.epochs = len(progress.rows) + ceil_div(steps - self._earlier_steps, self._epoch_steps)
+        else:
+            self.epochs = int(run.settings.epochs or 0)
+        self._all_steps = steps or self._earlier_steps + (self.epochs - len(progress.rows)) * self._epoch_steps
         self.stopped = 0
         """Why the run stopped before its end, if it did."""
         self._leg, self._saved = 4, perf_counter()
@@ -50,12 +58,19 @@ class Loop:
         while len(progress.rows) < self.epochs and not self.stopped and not self.out_of_patience:
             epoch = len(progress.rows) + 1
             order, held_out = self._run.data.orders(self._run.settings, epoch)
+            steps = min(self._epoch_steps, self._all_steps - self._earlier_steps)
+            order = order[: steps * self._run.training.schedule.batch]
             if self._epoch(epoch, order):
                 self._finish_epoch(epoch, len(order), held_out)
                 if watcher and watcher(self._run, progress.rows[-1]):
                     break
         if len(progress.rows) == self.epochs:
             self.stopped = 0
+
+    @property
+    def _earlier_steps(self) -> int:
+        """Those of the finished epochs."""
+        return self.progress.steps - self.progress.epoch_steps
 
     @property
     def out_of_patience(self) -> bool:
@@ -93,13 +108,15 @@ class Loop:
     def _epoch(self, epoch: int, order: Order) -> bool:
         """Trains what is left of an epoch. False if it is stopped first."""
         run, progress, began = self._run, self.progress, perf_counter()
-        steps = self._begin(epoch, order)
+        arrays = run.data.training_arrays(run.settings.seed, epoch)
+        steps = self._begin(epoch, arrays, order)
         while progress.epoch_steps < len(steps):
-            leg = self._run_leg(steps[progress.epoch_steps :], epoch == self.epochs and not progress.epoch_steps)
+            left = self._after_tracking(steps) if run.tracker else steps[progress.epoch_steps :]
+            leg = self._run_leg(left, epoch == self.epochs and not progress.epoch_steps)
             samples = order[leg.start * run.training.schedule.batch : leg.stop * run.training.schedule.batch]
             score: Row = {}
             if run.worker.is_helper:
-                score = scoring.score(run, run.training.results(leg), run.data.train, samples)
+                score = scoring.score(run, run.training.results(leg), arrays, samples)
             loss, due = score.get("loss", -math.inf), perf_counter() - self._saved >= run.settings.checkpoint_seconds
             news = [
                 math.inf if math.isnan(loss) else loss,
@@ -125,13 +142,12 @@ class Loop:
             began = perf_counter()
         return progress.epoch_steps == len(steps)
 
-    def _begin(self, epoch: int, order: Order) -> range:
-        settings, sweep, train = self._run.settings, self._run.training, self._run.data.train
-        steps = sweep.begin(train.inputs, train.targets, order)
-        done = (epoch - 1) * len(steps)
-        sweep.set_rates(
-            done, SCHEDULES[str(settings.lr_schedule)](done + np.arange(len(steps)), self.epochs * len(steps))
-        )
+    def _begin(self, epoch: int, arrays: Arrays, order: Order) -> range:
+        settings, sweep, done = self._run.settings, self._run.training, self._earlier_steps
+        if self._run.tracker:
+            self._run.tracker.begin(arrays.inputs, arrays.targets, order)
+        steps = sweep.begin(arrays.inputs, arrays.targets, order)
+        sweep.set_rates(done, SCHEDULES[str(settings.lr_schedule)](done + np.arange(len(steps)), self._all_steps))
         if sweep.buffers.has("keys") or settings.flip or settings.crop:
             random, crop = generator(STEP_DRAWS, settings.seed, epoch), settings.crop
             keys = random.integers(0, 1 << 24, len(steps))
@@ -139,6 +155,13 @@ class Loop:
             moves = random.integers([-crop, -crop, 0], [crop, crop, settings.flip], (rows, 3), endpoint=True)
             sweep.set_draws(keys, moves)
         return steps
+
+    def _after_tracking(self, steps: range) -> range:
+        """Refreshes B if that is due. Gives the epoch's steps from now until it is due again."""
+        run, first, since = self._run, self.progress.epoch_steps, self.progress.steps % tracking.EVERY
+        if run.tracker and not since:
+            tracking.refresh(run.worker, run.tracker, steps, first, run.settings.feedback_scale)
+        return steps[first : first + tracking.EVERY - since]
 
     def _run_leg(self, left: range, may_trace: bool) -> range:
         settings, sweep = self._run.settings, self._run.training

@@ -12,12 +12,12 @@ from dfa.data.preparation import Precedent
 from dfa.errors import DfaError
 from dfa.formulas.losses import loss_with_link
 from dfa.network.layers import words_of
-from dfa.rules import RULES
+from dfa.rules import Rules
 from dfa.runs.checkpoints import Checkpoint
 from dfa.runs.description import Description
 from dfa.runs.folder import BEST, ENCODING, MODEL
 from dfa.runs.model_file import ModelFile
-from dfa.training.defaults import completed
+from dfa.training.defaults import completed, task_of
 
 _ALWAYS_BEFORE_0_5 = {"rule", "feedback", "stroke_grid", "transport", "trace"}
 _WORKED_OUT_BEFORE_0_5 = ("loss", "initialiser", "lr", "lr_schedule", "batch_size")
@@ -41,7 +41,7 @@ def saved_settings(path: Path) -> dict[str, Any]:
     derived = set()
     if values["feedback"] == "aligned":
         derived.add("feedback")
-    if RULES[values["rule"]].mirrored:  # its matrices were independent, whatever the file says
+    if Rules(values["rule"]).mirrored:  # its matrices were independent, whatever the file says
         values["feedback"] = "independent"
     if description := _description(path.with_name(MODEL), path.with_name(BEST)):
         blank = Settings(**{name: value for name, value in values.items() if name not in _WORKED_OUT_BEFORE_0_5})
@@ -85,6 +85,7 @@ def _inherited_settings(named: Mapping[str, Any]) -> dict[str, Any]:
         network = description.network
         own = {"layers": words_of(network), "output_activation": description.output_activation}
         own["activation"] = [layer.activation for layer in network.layers[:-1]] or None
+        own["bias"] = None if network.layers[-1].bias else False
         if not description.encoding.targets.dense:
             own["loss"] = loss_with_link(description.link)
         for name, value in _fixed_by(description).items():
@@ -92,20 +93,24 @@ def _inherited_settings(named: Mapping[str, Any]) -> dict[str, Any]:
                 raise DfaError(f"{flag(name)} cannot change with --init: the model has {value or 'none'}")
             own[name] = value
     inherited = parsed({name: value for name, value in own.items() if name not in named})
-    if supplies_feedback(named["init"], named.get("rule", Settings.rule)):
+    if named.get("feedback") != "tracking" and supplies_feedback(named["init"], named.get("rule", Settings.rule)):
         inherited["feedback"] = "supplied"
     return inherited
 
 
 def supplies_feedback(init: str, rule: str) -> bool:
-    ending = ".feedback" if RULES[rule].route == "direct" else (".backward", "_backward")
-    return RULES[rule].has_feedback and any(key.endswith(ending) for key in ModelFile(init).shapes)
+    rules, keys = Rules(rule), ModelFile(init).shapes
+    lacks_direct = "direct" in rules.routes and not any(key.endswith(".feedback") for key in keys)
+    lacks_mirrors = rules.mirrored and not any(key.endswith((".backward", "_backward")) for key in keys)
+    return rules.has_feedback and not (lacks_direct or lacks_mirrors)
 
 
 def _fixed_by(description: Description) -> dict[str, object]:
     encoding = description.encoding
     fixed: dict[str, object] = {"coding": encoding.targets.coding, "strokes": None}
-    fixed["task"] = "regress" if encoding.targets.labels is None else "classify"
+    fixed["task"] = task_of(encoding)
+    if encoding.tokens:
+        fixed["context"] = encoding.shape[0]
     if sampler := encoding.sampler:
         fixed |= {"strokes": sampler.features, "stroke_points": sampler.points}
         fixed |= {"stroke_spacing": sampler.spacing, "stroke_grid": sampler.grid}

@@ -21,12 +21,13 @@ from dfa.parallel.paper_model import Costs
 from dfa.parallel.placement import Placement, place
 from dfa.parallel.schedule import Schedule
 from dfa.parallel.world import World
-from dfa.rules import RULES
+from dfa.rules import Rules
 from dfa.runs.checkpoints import Checkpoint
 from dfa.runs.description import Description
+from dfa.training import tracking
 from dfa.training.console import Console
 from dfa.training.defaults import batch_rows, completed, layer_rates
-from dfa.training.effects import check_effects, check_outputs
+from dfa.training.effects import check_batches, check_effects, check_outputs
 from dfa.training.precedent import precedent
 from dfa.training.start import initialise, restore
 
@@ -70,18 +71,20 @@ class Outline(NamedTuple):
         def check() -> None:
             if checkpoint is None:  # a stored run may finish as it began
                 check_outputs(settings, description)
+            check_batches(settings, description, batch)
             check_effects(settings, description, inherits=bool(earlier.encoding) and not earlier.own)
 
         world.attempt(check, [0])
         formulas = description.formulas(
             loss=settings.loss,
             optimizer=settings.optimizer,
-            signal=RULES[settings.rule].signal,
+            signal=Rules(settings.rule).signal,
             output_activation=settings.output_activation,
             smoothing=(settings.label_smoothing, network.outputs),
             dense_targets=bare.encoding.targets.dense,
         )
-        total = 2 * network.sample_work * bare.training_rows * (settings.epochs or 1)
+        samples = settings.steps * batch if settings.steps else bare.training_rows * (settings.epochs or 1)
+        total = 2 * network.sample_work * samples
         device = open_device(
             world, settings, formulas, Demand(network.step_work(batch, trains=True), total), console.say
         )
@@ -97,13 +100,15 @@ class Outline(NamedTuple):
 
     def placement(self, ranks: int) -> Placement:
         """Timings vary, so they decide the placement only where it cannot change the result."""
-        exact = self.slices_exactly and RULES[self.settings.rule].route != "layerwise"
-        return place(
-            self.description.network,
-            ranks,
-            self.costs.totals() if exact else None,
-            self.settings.placement == "balanced",
-        )
+        settings, network, rules = self.settings, self.description.network, Rules(self.settings.rule)
+        exact = self.slices_exactly and "layerwise" not in rules.routes and settings.feedback != "tracking"
+        # A readout and a gradient's norm each concern a whole layer.
+        whole = [
+            index
+            for index in range(len(network.layers))
+            if settings.clip or (index < network.last and "local" in rules.routes)
+        ]
+        return place(network, ranks, self.costs.totals() if exact else None, settings.placement == "balanced", whole)
 
 
 @dataclass(frozen=True)
@@ -120,6 +125,7 @@ class Run:
     evaluation: Sweep
     probes: list[Sweep]
     """For diagnostics: they find the rule's gradient and the true one, and step nothing."""
+    tracker: Sweep | None
 
     @staticmethod
     def build(
@@ -133,7 +139,10 @@ class Run:
         moved = (shape[0], shape[1]) if settings.flip or settings.crop else None
         rates = layer_rates(settings, network)
         rounded = rounded_layers(outline.device, network, outline.batch, outline.zeros.filled)
-        learning = Learning(rates, settings.l2, settings.dropout, moved, settings.feedback_rate, rounded)
+        stream = network.stream if settings.feedback == "aligned" and settings.feedback_scale == 1 else ()
+        learning = Learning(
+            rates, settings.l2, settings.dropout, moved, settings.feedback_rate, rounded, settings.clip, stream
+        )
         scored_rows = max(data.validation_rows, data.test.rows, min(data.training_rows, JUDGED_ROWS))
         jobs = [
             Job(schedule, data.training_rows, learning, keeps_outputs=data.encoding.targets.labels is not None),
@@ -141,15 +150,19 @@ class Run:
         ]
         for rule in [settings.rule, "backprop"] if settings.diagnostics else []:
             jobs.append(Job(replace(schedule, rule=rule, micro_batches=1, delay=0), outline.batch))
+        tracks = settings.feedback == "tracking" and schedule.rules.has_feedback
+        if tracks:
+            jobs.append(tracking.probing(schedule, data.training_rows))
         jobs = [
             job._replace(late_offsets=outline.zeros.late_offsets, bounds=data.encoding.device_bounds) for job in jobs
         ]
         worker = Worker(world, outline.device, jobs, data.encoding.device_scaling, settings.transport)
         fingerprint = world.from_root(data.fingerprint)
         training, evaluation, *probes = worker.sweeps
+        tracker = probes.pop() if tracks else None
         run = Run(
             settings,
-            data.spread(world, placement),
+            data.spread(world, placement, all_score="local" in schedule.rules.routes),
             fingerprint,
             outline.description,
             outline.costs,
@@ -157,6 +170,7 @@ class Run:
             training,
             evaluation,
             probes,
+            tracker,
         )
         if world.from_root(lambda: checkpoint is not None):
             restore(worker, run.saved_names, checkpoint, fingerprint)
@@ -166,7 +180,7 @@ class Run:
 
     @property
     def has_feedback(self) -> bool:
-        return self.worker.network.last > 0 and RULES[self.settings.rule].has_feedback
+        return self.worker.network.last > 0 and Rules(self.settings.rule).has_feedback
 
     @property
     def saved_names(self) -> list[str]:

@@ -16,7 +16,7 @@ def score(run: Run, results: Array, arrays: Arrays, order: Order) -> Row:
     targets, wanted = run.data.encoding.targets, arrays.targets[order]
     loss = {"loss": float(results[:, 0].mean(dtype=float))}
     if not targets.dense:
-        return loss | {"accuracy": float(np.mean(results[:, 1] == wanted[:, 0]))}
+        return loss | {"accuracy": float(np.mean(results[:, 1] == wanted.ravel()))}
     if results.shape[1] == 2:  # training does not keep a regression's outputs
         return loss
     with np.errstate(all="ignore"):

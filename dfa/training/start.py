@@ -11,6 +11,7 @@ from dfa.errors import DfaError
 from dfa.formulas.activations import reach
 from dfa.network import Network, Slice
 from dfa.network.initial import Draws
+from dfa.rules.local import READOUT
 from dfa.runs.checkpoints import Checkpoint
 from dfa.runs.model_file import ModelFile, tensor_shapes
 from dfa.training.aligned import aligned_feedback
@@ -37,7 +38,7 @@ def initialise(worker: Worker, settings: Settings, data: Dataset) -> None:
     for name in worker.tensor_names:
         if name in supplied:
             worker.scatter(name, model)
-        elif name in network.parameter_names() or settings.feedback == "independent":
+        elif name in (*network.parameter_names(), READOUT) or settings.feedback in ("independent", "tracking"):
             worker.draw(name, draws)
         elif name != "feedback":
             mirror = partial(_mirrored, network, model or draws, settings.feedback_scale)
@@ -79,7 +80,9 @@ def _supplied(model: ModelFile | None, worker: Worker, settings: Settings) -> li
     assert model
     network, names = worker.network, worker.network.parameter_names()
     if settings.feedback == "supplied":
-        names = worker.tensor_names
+        names = [name for name in worker.tensor_names if name != READOUT]
+    if READOUT in worker.tensor_names and f"layers.0.{READOUT}" in model.shapes:
+        names.append(READOUT)
     model.require(tensor_shapes(network, names))
     if any(key.startswith(f"layers.{len(network.layers)}.") for key in model.shapes):
         raise DfaError(f"{model.path} has more layers than the network {network}")

@@ -28,8 +28,8 @@ from dfa.training.stopping import Stopping
 from dfa.training.summary import summarise
 
 CHANGEABLE = {
-    "epochs", "patience", "keep", "data", "test_data", "micro_batches", "placement", "transport", "device", "gpus",
-    "kernels", "threads", "checkpoint_seconds", "max_seconds", "diagnostics", "trace",
+    "epochs", "steps", "patience", "keep", "data", "test_data", "micro_batches", "placement", "transport", "device",
+    "gpus", "kernels", "threads", "checkpoint_seconds", "max_seconds", "diagnostics", "trace",
 }  # fmt: skip
 """What a resumed run may do differently. The data may have moved, but must be the same."""
 
@@ -69,7 +69,9 @@ def resume(world: World, path: str, changes: Mapping[str, Any], console: Console
         world.attempt(lambda: stack.enter_context(folder.lock()), [0])
         checkpoint = world.attempt(lambda: Checkpoint.latest(folder), [0])
         saved = world.from_root(lambda: checkpoint and checkpoint.progress)
-        if saved and saved.epochs_begun > (settings.epochs or 0):
+        if saved and settings.steps and saved.steps > settings.steps:
+            raise SharedError(f"{path} has already trained more than {settings.steps} steps")
+        if saved and settings.epochs and saved.epochs_begun > settings.epochs:
             raise SharedError(f"{path} has already trained more than {settings.epochs} epochs")
         run = Run.build(world, settings, console, hooks.loader, checkpoint)
         progress = saved or Progress(*run.fingerprint)
@@ -101,11 +103,13 @@ def _resumed_settings(folder: RunFolder, changes: Mapping[str, Any]) -> Settings
     named = frozenset(changes.keys() & CHANGEABLE)
     if "device" in changes:  # the saved GPUs were a part of the saved choice
         changes = {"gpus": None, **changes}
+    if changes.keys() & {"epochs", "steps"}:
+        changes = {"epochs": None, "steps": None, **changes}
     if "patience" in changes and "keep" in settings.derived:
         changes = {"keep": None, **changes}
     if (folder.path / INIT).exists():
         changes = {**changes, "init": str(folder.path / INIT)}
-        if supplies_feedback(changes["init"], settings.rule):
+        if settings.feedback != "tracking" and supplies_feedback(changes["init"], settings.rule):
             changes["feedback"] = "supplied"
     if not (folder.path / ENCODING).exists() and Checkpoint.latest(folder):  # before 0.5, NA was always missing
         changes = {**changes, "na_label": False}

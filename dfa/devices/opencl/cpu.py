@@ -51,6 +51,7 @@ class _Bound(NamedTuple):
 class CpuDevice(OpenclDevice):
     exact_slices = True
     skips_losers = True
+    attends = True
 
     def __init__(
         self, device: cl.Device, formulas: Formulas, precision: str, threads: int, only_plans: bool = False

@@ -39,7 +39,7 @@ class Blocker:
         left_block = shape.profile.left_block
         # Each thread's room for transposing. Its pages cost nothing until they are touched.
         widest = max((len(matrix.whole.columns) for matrix in arena.matrices), default=0)
-        size = max(4 * left_block, (widest + LINE) * shape.panel * shape.width)
+        size = max(4 * left_block, arena.room, (widest + LINE) * shape.panel * shape.width)
         self._scratch = [arena.matrix(1, [size]) for _ in range(shape.threads)]
         self._gathering = {
             (thread, turned): arena.matrix(1, [_GATHERED_BLOCKS * left_block])
@@ -63,7 +63,7 @@ class Blocker:
     def _chunks(self, op: Op, thread: int) -> Iterator[Chunk]:
         if not isinstance(op, Matmul):
             record = self._encoder.encode(op)
-            if isinstance(record, records.Score):
+            if isinstance(record, records.Score | records.Attention):
                 record = record._replace(room=Operand.of(self._scratch[thread]))
             yield Chunk((0, 0, 0), [record])
             return

@@ -49,6 +49,9 @@ def _work(record: Record, shape: CpuShape, states: int) -> float:
             return rows * vectors(columns) * (LINE + _FINISH_CYCLES + states * _STATE_CYCLES)
         case records.GatherImages(images, channels) | records.Pool(images, channels) | records.Unpool(images, channels):
             return images * record.picture.height * record.picture.width * vectors(channels) * _GATHER_CYCLES
+        case records.Attention(sequences, positions, _, size, first_head, end_head, causal):
+            pairs = sequences * (end_head - first_head) * positions * vectors(positions) * (0.7 if causal else 1)
+            return pairs * (size * (2.5 if record.cotangent.slots else 1) + _SCORE_CYCLES / 2)
         case records.Reduce(rows, columns, depth):
             return rows * (vectors(depth) + shape.width if record.along_rows else depth * vectors(columns))
         case records.ScatterAdd(rows, columns, depth, height):

@@ -20,6 +20,7 @@ from dfa.devices.opencl.cpu_crews import ROW_UNIT, Crew, Left, best_crews, loads
 from dfa.devices.opencl.cpu_shape import CpuShape
 from dfa.devices.ops import (
     AddWinners,
+    Attention,
     Exchange,
     FinishWinners,
     Gather,
@@ -254,6 +255,11 @@ def _parts(op: Op, shape: CpuShape, crew: int) -> list[list[Op]]:
             threads = shape.sharers(math.prod(op.out.shape) * shape.profile.finish_work)
             shares = even_parts(range(len(op.out.rows)), threads)
             return [[op.cut(rows, columns) for columns in _edges(op.out)] for rows in shares]
+        case Attention():
+            threads = shape.sharers(len(op.out.rows) * op.height(op.out) * op.width)
+            sequences = even_parts(range(len(op.samples)), threads)
+            heads = even_parts(op.some_heads, threads // len(sequences))
+            return [[replace(op.part(share), some_heads=some)] for share in sequences for some in heads]
         case RowOp():
             rows, columns = max((view.shape for view in op.reads() + op.writes() if not view.shared), key=math.prod)
             work = shape.profile.score_work if isinstance(op, Score) else shape.profile.entry_work

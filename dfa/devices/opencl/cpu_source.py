@@ -13,7 +13,10 @@ def cpu_text(shape: CpuShape, rounds: bool) -> str:
     if shape.skips_zeros:
         parts += [kernel_text("cpu_zeros.cl"), *_bands(shape), kernel_text("cpu_sparse.cl")]
     parts.append(kernel_text("cpu_pooled.cl", "cpu_spread.cl"))
-    return "\n".join([*parts, kernel_text("cpu_rows.cl", "cpu_team.cl", "cpu_mail.cl", "cpu.cl")])
+    attention = ["#if TENSORS", kernel_text("cpu_attention.cl"), "#endif"]
+    return "\n".join(
+        [*parts, kernel_text("cpu_rows.cl"), *attention, kernel_text("cpu_team.cl", "cpu_mail.cl", "cpu.cl")]
+    )
 
 
 def _panels(shape: CpuShape, rounds: bool) -> Iterator[str]:

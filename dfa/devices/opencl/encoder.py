@@ -12,7 +12,7 @@ from dfa.devices.memory import View
 from dfa.devices.opencl import records
 from dfa.devices.opencl.offsets import Tables, offsets, runs
 from dfa.devices.opencl.records import Ending, Finish, Input, Operand, Picture, Record
-from dfa.formulas.activations import BUILT_IN
+from dfa.formulas.activations import BUILT_IN, NEVER_FALLING
 from dfa.formulas.stored import Formula
 from dfa.formulas.traced import Formulas
 from dfa.graph.images import Frame, Pooling
@@ -56,14 +56,15 @@ class Encoder:
                 return records.GatherImages(
                     images, channels, op.samples.start, size, picture, of(out), of(scaling), of(moves)
                 )
-            case ops.Score(outputs, error, scores):
+            case ops.Score(outputs, error, scores, positions):
                 self.wants = self.wants._replace(trains=True)
                 (kept, spread), views = self._smoothing, (of(outputs), of(error), of(scores))
-                return records.Score(*outputs.shape, len(error.columns), op.samples.start, kept, spread, *views)
+                layout = *outputs.shape, len(error.columns), op.samples.start, positions
+                return records.Score(*layout, kept, spread, *views)
             case ops.Dropout(out, slope, key, _, first_unit):
                 return records.Dropout(*out.shape, op.first_row, first_unit, op.dropped, of(out), of(slope), of(key))
             case ops.Pool(sums, out, slopes, winners, pooling):
-                activation, rises = self._activation(pooling.activation), pooling.activation in BUILT_IN.values()
+                activation, rises = self._activation(pooling.activation), pooling.activation in NEVER_FALLING
                 operands = of(out), of(sums), of(slopes), of(winners)
                 return records.Pool(
                     len(op.samples), len(out.columns), activation, rises, Picture.of(pooling), *operands
@@ -162,6 +163,9 @@ class Encoder:
 
 def _tensor_record(op: ops.Op) -> Record:
     match op:
+        case ops.Attention(out, packed, cotangent, (_, causal), some):
+            shape = len(op.samples), op.height(out), op.width, op.head_size
+            return records.Attention(*shape, some.start, some.stop, causal, of(out), of(packed), of(cotangent))
         case ops.Reduce(out, source, how, along_rows):
             depth = len(source.columns) if along_rows else len(source.rows) // len(out.rows)
             return records.Reduce(*out.shape, depth, how == "sum", along_rows, of(out), of(source))

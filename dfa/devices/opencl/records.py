@@ -135,7 +135,9 @@ class Score(NamedTuple):
     columns: int
     error_width: int
     """The columns, or twice as many if the rule has a signal of its own."""
-    first_sample: int
+    first_row: int
+    positions: int
+    """A sample's rows."""
     kept: int
     spread: int
     """A target y counts as y × kept + spread. These are the bits of real numbers."""
@@ -334,6 +336,20 @@ class ScatterAdd(NamedTuple):
     to_rows: Input
 
 
+class Attention(NamedTuple):
+    sequences: int
+    positions: int
+    width: int
+    head_size: int
+    first_head: int
+    end_head: int
+    causal: bool
+    out: Operand
+    packed: Operand
+    cotangent: Operand
+    room: Operand = Operand()
+
+
 ImageRecord = GatherImages | Pool | Unpool
 MatrixRecord = Gather | Score | Dropout | Permute | Elementwise | Reduce | Take | ScatterAdd
 """These have `rows` and `columns` of entries that a GPU can share out."""
@@ -346,6 +362,7 @@ Record = (
     | AddWinners
     | FinishWinners
     | SpreadWinners
+    | Attention
     | Transpose
     | Pair
     | Exchange
