@@ -31,6 +31,20 @@ APART void tensor_operation(const Memory *memory, global const Entry *entry, int
   }
 }
 
+#if IMAGES
+APART void frame_images(const Memory *memory, RECORD(Pool) op, int step) {
+  const Picture p = op->picture;
+  const long channels = op->channels, stride = op->sums.stride, out_stride = op->out.stride * p.step_across;
+  global const real *source = locate(memory, op->sums, step);
+  ROLLED for (long image = 0; image < op->images; image++)
+    ROLLED for (int y = 0; y < p.height; y++) {
+      global real *out = row_of(memory, op->out, step, framed(p, image, y, 0));
+      ROLLED for (int x = 0; x < p.width; x++, source += stride, out += out_stride)
+        ROLLED for (long c = 0; c < channels; c += WIDTH) store(out + c, load(source + c));
+    }
+}
+#endif
+
 INLINE void run_entry(const Memory *memory, global const Entry *entry, int step, global int *mail, Spent *spent) {
   switch (entry->kind) {
     case MATMUL: DO(Matmul, matmul(memory, op, step))
@@ -43,7 +57,7 @@ INLINE void run_entry(const Memory *memory, global const Entry *entry, int step,
     case DROPOUT: DO(Dropout, FOR_ENTRIES(WIDTH) drop(memory, op, step, row, c))
 #if IMAGES
     case PERMUTE: DO(Permute, FOR_ENTRIES(1) permute(memory, op, step, row, c))
-    case POOL: DO(Pool, FOR_CELLS FOR_CHANNELS pool_cell(memory, op, step, image, y, x, c))
+    case POOL: DO(Pool, if (op->only_frames) frame_images(memory, op, step); else FOR_CELLS FOR_CHANNELS pool_cell(memory, op, step, image, y, x, c))
     case UNPOOL: DO(Unpool, FOR_CELLS FOR_CHANNELS unpool_cell(memory, op, step, image, y, x, c))
     case ADD_WINNERS: DO(AddWinners, add_winners(memory, op, step))
     case SPREAD_WINNERS: DO(SpreadWinners, spread_winners(memory, op, step))

@@ -2,11 +2,13 @@
 # Regenerates this machine's folder in results/. Run nothing else meanwhile.
 #
 # Usage: DFA_EXTRAS=peers scripts/run scripts/results.sh PART...
-# Parts: runs scaling simulate peers interfaces gestures stability accuracy bf16 tensor profile plans startup blocks
+# Parts: runs scaling simulate peers interfaces gestures stability accuracy bf16 tensor profile plans startup
+#        blocks depth
 #        and, where the machine has them: gpu (a GPU), threads and pipeline (16 cores)
 #
 #   MNIST, FASHION_MNIST, CIFAR10  where those are (default: downloaded by name)
 #   GESTURES        a folder with gestures-train.csv.gz and gestures-test.csv.gz
+#   TEXT            Tiny Shakespeare
 #   TABLES          a folder with iris, penguins, winequality-red and abalone, as CSV
 set -euo pipefail
 mnist=${MNIST:-mnist} cifar10=${CIFAR10:-cifar10}
@@ -41,6 +43,7 @@ for part in "$@"; do
       bench speedup --device opencl:cpu --rule dfa --name speedup-14x784 "${deep[@]}" --layers 14x784 --epochs 1 --validation 0.6 --ranks 4,8,16 --delay 8 --repeats 1
       ;;
     peers | accuracy | bf16 | gpu | threads | profile) bench "$part" --mnist "$mnist" --cifar10 "$cifar10" --fashion-mnist "${FASHION_MNIST:-fashion-mnist}" ;;
+    depth) bench depth --text "$TEXT" --cifar10 "$cifar10" --fashion-mnist "${FASHION_MNIST:-fashion-mnist}" ;;
     interfaces) bench interfaces --mnist "$mnist" ${TABLES:+--tables "$TABLES"} ;;
     gestures) bench gestures --data "$GESTURES/gestures-train.csv.gz" --test-data "$GESTURES/gestures-test.csv.gz" ;;
     blocks | tensor | plans | startup) bench "$part" ;;

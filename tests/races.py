@@ -103,6 +103,12 @@ def footprint(record, step, tables, states, width):
             return read, padded(r.out, r.rows, r.columns)
         case records.ScatterAdd():
             return rows(r.source, r.rows * r.depth, r.columns), padded(r.out, r.rows * r.height, r.columns)
+        case records.Attention():
+            count, size = r.sequences * r.positions, (r.end_head - r.first_head) * r.head_size
+            columns = r.first_head * r.head_size + r.width * np.arange(3 if r.cotangent.slots else 1)
+            starts = first(r.out) + np.add.outer(np.arange(count) * r.out.stride, columns).ravel()
+            read = rows(r.packed, count, 3 * r.width) + (rows(r.cotangent, count, r.width) if r.cotangent.slots else [])
+            return read, [(starts, size), *rows(r.room, 1, 1)]
         case records.Pair():
             height, words = (-(-r.rows // 2), r.columns) if r.down else (r.rows, (r.first_term + r.columns + 2) // 2)
             return rows(r.source, r.rows, r.columns), rows(r.out, height, words)

@@ -30,6 +30,10 @@ NUMPY = SimpleNamespace(
     log_softmax=lambda x, axis: np.log(_softmax(x, axis)),
     conv2d=_conv2d,
     max_pool=_max_pool,
+    avg_pool=lambda x, size: np.lib.stride_tricks.sliding_window_view(x, size, (1, 2))[:, :: size[0], :: size[1]].mean(
+        (4, 5)
+    ),
+    normalise=lambda x: (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5),
     mean_squared_error=lambda a, b: ((a - b) ** 2).mean(),
 )
 
@@ -80,6 +84,8 @@ STEPS = {
     "log_softmax": lambda m, x: m.log_softmax(x, 2) / 3 + x,
     "stack and min": lambda m, x: m.min(m.stack([x, fixed(*x.shape)], -2), 2),
     "conv2d": lambda m, x: m.conv2d(_image(m, x), fixed(4, x.shape[2], 3, 2) * x[0, 0, 0], 2, 1)[0] / 9,
+    "avg_pool": lambda m, x: m.avg_pool(_image(m, x), (min(2, x.shape[0]), 1))[0],
+    "normalise": lambda m, x: m.normalise(x + 3 * fixed(*x.shape)) + x,
     "max_pool": lambda m, x: m.max_pool(_image(m, x + fixed(*x.shape)), min(2, *x.shape[:2]), 1)[0],
 }
 

@@ -72,7 +72,7 @@ def block(words, own, x, training=True, causal=False):
         x = stream + convolved("down_", f(convolved("up_", x, stride)))
     elif word.startswith("res"):
         x = linear("entry_", x) if "entry_weight" in own else x
-        x = x + linear("down_", f(linear("up_", x)))
+        x = x + linear("down_", f(linear("up_", standardised(x, -1))))
     elif word == "head":
         x = linear("", normed("norm", "norm_", x) if "norm_gain" in own else x)
     elif word.endswith("norm"):

@@ -47,3 +47,15 @@ def test_a_run_with_users_blocks_opens_and_resumes(monkeypatch):
     np.testing.assert_allclose(outputs, np.loadtxt("outputs.txt"), atol=1e-5)
     runpy.run_path(ROOT / "tests/own_blocks.py")
     assert_close(dfa.fit(resume="run").tensors, dfa.load("unbroken.safetensors").tensors, 1e-4)
+
+
+def test_a_language_model_opens_and_resumes(monkeypatch):
+    shutil.copytree(ROOT / "tests/formats/2/language", "language")
+    monkeypatch.chdir("language")
+    np.testing.assert_allclose(dfa.load("run").outputs("text.txt")[0], np.loadtxt("outputs.txt"), atol=1e-5)
+    assert_close(dfa.fit(resume="run").tensors, dfa.load("unbroken.safetensors").tensors, 1e-3)
+
+
+def test_a_model_with_batch_normalisation_opens():
+    outputs = dfa.load(ROOT / "tests/formats/2/normalised.safetensors").outputs(np.arange(64.0).reshape(1, 8, 8))
+    np.testing.assert_allclose(outputs[0], np.loadtxt(ROOT / "tests/formats/2/normalised.txt"), atol=1e-4)

@@ -20,7 +20,7 @@ runpy.run_path(ROOT / "tests/own_blocks.py")
 def steps(words, shape, **more):
     """The graph of the first block's step after each pass, as text."""
     block = build_network(shape, words, 3, ["relu"]).layers[0]
-    situation = Situation(block, block.width, shape, None, 3, slices_above=1, steps=True, **more)
+    situation = Situation(block, block.width, shape, None, (3,), slices_above=1, steps=True, **more)
     stages = passes.stages(slice_graph.derived(situation).outputs, situation.options)
     return {name: graph.as_text(nodes) for name, nodes in stages}
 

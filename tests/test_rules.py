@@ -93,7 +93,7 @@ def test_local_losses_read_a_mapped_file(blobs):
     assert_identical(tensors(folder), dfa.fit(data["x_train"], data["y_train"], **flags).tensors)
 
 
-def test_many_outputs_get_the_error_from_before_the_head():
+def test_a_residual_stream_gets_the_error_from_before_the_head():
     random = np.random.default_rng(0)
     x = random.normal(size=(600, 8))
     y = np.abs(x) @ random.normal(size=(8, 40))

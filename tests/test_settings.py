@@ -77,10 +77,11 @@ def test_a_presets_idle_settings_are_let_be(blobs):
 
 
 def test_feedback_alignment_takes_either_kind_of_matrix(blobs):
-    aligned, usual = (dfa.fit(blobs, rule="fa", lr=0, feedback=kind, **QUICK) for kind in ("aligned", None))
-    assert (aligned.summary["feedback"], usual.summary["feedback"]) == ("aligned", "independent")
+    aligned, drawn = (dfa.fit(blobs, rule="fa", lr=0, feedback=kind, **QUICK) for kind in (None, "independent"))
+    assert (aligned.summary["feedback"], drawn.summary["feedback"]) == ("aligned", "independent")
+    assert dfa.fit(blobs, rule="fa", feedback_seed=1, **QUICK).summary["feedback"] == "independent"
     np.testing.assert_array_equal(aligned.tensors["layers.1.backward"], aligned.tensors["layers.1.weight"])
-    assert not np.allclose(usual.tensors["layers.1.backward"], usual.tensors["layers.1.weight"])
+    assert not np.allclose(drawn.tensors["layers.1.backward"], drawn.tensors["layers.1.weight"])
 
 
 def test_the_record_says_where_b_came_from(blobs):

@@ -27,7 +27,8 @@ pytestmark = pytest.mark.system
 
 
 @pytest.mark.parametrize(
-    ("kernels", "vectors"), [("gpu", "16"), ("cpu", "16"), ("bf16", "16"), ("sparse", "32"), ("sparse", "64")]
+    ("kernels", "vectors"),
+    [("gpu", "16"), ("cpu", "16"), ("bf16", "16"), ("attention", "16"), ("sparse", "32"), ("sparse", "64")],
 )
 def test_no_races_or_stray_accesses_under_oclgrind(kernels, vectors):
     env = {"DFA_VECTOR_BYTES": vectors}

@@ -55,12 +55,13 @@ def worker_for(words, batch, threads, rule="dfa", blank_pixels=False, **schedule
 @given(
     first=st.sampled_from(
         [[], [], [], ["conv13x3", "pool2", "conv5x3", "conv9x3", "pool2"], ["tokens6x8", "attention2"], ["twoconv5"]]
+        + [["transformer96h6"], ["resconv9x3+batchnorm", "avgpool2"]]
     ),
-    hidden=st.lists(st.sampled_from([9, 50, 100, 240, 400, "residual70"]), min_size=1, max_size=3),
+    hidden=st.lists(st.sampled_from([9, 50, 100, 240, 400, "residual70", "res70"]), min_size=1, max_size=3),
     batch=st.sampled_from([1, 7, 32, 70]),
     threads=st.integers(1, 64),
     present=st.floats(0.3, 1) | st.just(1),
-    rule=st.sampled_from(["dfa", "dfa", "dkp", "backprop"]),
+    rule=st.sampled_from(["dfa", "dfa", "dkp", "backprop", "local"]),
     micro_batches=st.integers(1, 2),
     delay=st.integers(0, 2),
     blank_pixels=st.booleans(),
@@ -113,6 +114,7 @@ def test_real_teams_give_the_bits_of_one_thread(threads):
         flags | {"layers": [500, 240], "rule": "backprop", "micro_batches": 2, "dropout": 0.1},
         flags | {"layers": [64] * 9, "delay": 2},
         flags | {"layers": "conv16x3,pool2,conv40x3,pool2,100", "rule": "backprop"},
+        flags | {"layers": "resconv8x3s2+batchnorm,transformer48h6,res60", "batch_size": 4, "steps": 6, "epochs": None},
     ]
     teams = [
         run | {"threads": threads, "device": "opencl:cpu", "out": f"team{index}"} for index, run in enumerate(runs)

@@ -7,6 +7,7 @@
   gpu         checks a GPU's results, and times it beside JAX and PyTorch
   threads     times one process on 1, 2, 4… cores, beside JAX and PyTorch
   accuracy    trains the presets that match published results
+  depth       trains transformers, residual and deep networks under each rule, beside frozen controls
   bf16        compares --precision bf16 with float32, and with the peers' bf16
   stability   trains random architectures and tasks, and measures what a delay costs
   gestures    compares the stroke features
@@ -216,14 +217,33 @@ def accuracy(arguments: list[str]) -> None:
     parser.add_argument(
         "--note", action="append", help="a remark to put under the table, such as where the data came from"
     )
+    parser.add_argument("--missing", action="store_true", help="run only the cells that the saved table lacks")
     given = vars(parser.parse_args(arguments))
     path = jobs.result_path(given["out"], given["name"])
     result = _saved(path) or {"rows": {}, "notes": []}
     result["notes"] = given["note"] or result["notes"]
     for preset in _take(given, "parts", one_of(accuracy.ROWS)):
-        result["rows"][preset] = accuracy.measure_row(preset, given)
+        known = result["rows"].get(preset, {}) if given["missing"] else {}
+        result["rows"][preset] = accuracy.measure_row(preset, given, known)
         jobs.save_result(path, "accuracy", result)
     _finish(path, "accuracy", result, accuracy.as_table(result))
+
+
+def depth(arguments: list[str]) -> None:
+    from dfa.bench import depth, jobs
+    from dfa.config.values import one_of
+
+    parser = _data_parser("depth", depth.__doc__, depth.PARTS, cifar10=True)
+    parser.add_argument("--text", default="shakespeare.txt", metavar="PATH", help="Tiny Shakespeare")
+    parser.add_argument("--note", action="append", help="a remark to put under the tables")
+    given = vars(parser.parse_args(arguments))
+    path = jobs.result_path(given["out"], given["name"])
+    result = _saved(path)
+    result["notes"] = given["note"] or result.get("notes", [])
+    for part in _take(given, "parts", one_of(depth.PARTS)):
+        result[part] = depth.PARTS[part](given)
+        jobs.save_result(path, "depth", result)
+    _finish(path, "depth", result, depth.as_table(result))
 
 
 def bf16(arguments: list[str]) -> None:
@@ -287,7 +307,7 @@ def main(world: World) -> None:
     if world.size > 1:
         raise SharedError("run dfa.bench without mpiexec: it launches its own jobs")
     every = [speedup, simulate, peers, gpu, threads, accuracy, bf16, stability, gestures, interfaces, tensor]
-    every += [blocks, startup, plans, profile]
+    every += [blocks, depth, startup, plans, profile]
     modes = {mode.__name__: mode for mode in every}
     arguments = sys.argv[1:]
     modes[arguments.pop(0) if arguments and arguments[0] in modes else "speedup"](arguments)

@@ -29,17 +29,30 @@ ROWS = {
     "cifar10-1500-1000": Row("43.0 (Bařinka, backprop)", "54"),
     "cifar10-conv": Row("61.9 (Jovanović, backprop)", "68; 73 with a learned B"),
 }
+FROZEN = "Middle frozen"
 VARIANTS: dict[str, dict[str, Any]] = {
     "DFA, aligned B": {},
     "DFA, independent B": {"feedback": "independent"},
     "Backprop": {"rule": "backprop"},
     "Learned B": {"rule": "dkp"},
+    "Local": {"rule": "local"},
+    FROZEN: {},
 }
+_FOR_CONVOLUTIONS = "Learned B", "Local"
 _read = cache(read_arrays)
 
 
-def measure_row(preset: str, sources: Mapping[str, str]) -> dict[str, Any]:
-    return train_variants(preset, sources, dict(list(VARIANTS.items())[: 4 if "learned" in ROWS[preset].target else 3]))
+def frozen_middle(hidden: int) -> str:
+    """The control's --rule: of the hidden layers only the first learns. A lone one is frozen instead."""
+    return f"dfa,{hidden - 1}xfrozen" if hidden > 1 else "frozen"
+
+
+def measure_row(preset: str, sources: Mapping[str, str], known: Mapping[str, Any]) -> dict[str, Any]:
+    """The variants that are not `known` already."""
+    variants = VARIANTS | {FROZEN: {"rule": frozen_middle(len(jobs.hidden_layers(preset)))}}
+    left_out = [*known.get("runs", ()), *(() if "conv" in preset else _FOR_CONVOLUTIONS)]
+    row = train_variants(preset, sources, {name: flags for name, flags in variants.items() if name not in left_out})
+    return {**known, **row, "runs": known.get("runs", {}) | row["runs"]}
 
 
 def train_variants(preset: str, sources: Mapping[str, str], variants: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
@@ -88,10 +101,12 @@ def as_table(result: Mapping[str, Any]) -> str:
             "# Test accuracy",
             f"Percent, with seconds of training on {jobs.hardware()}. A range is that of three seeds, "
             "after their mean.",
-            table(["Preset", "Network, augmentation", "Epochs", "Published", "Target", *VARIANTS], rows, 9),
+            table(["Preset", "Network, augmentation", "Epochs", "Published", "Target", *VARIANTS], rows, 11),
             "The published figures use their authors' own recipes. Nøkland's 7×240 and 100×240 are quoted second-hand. "
             "Each recipe was tuned for DFA with an aligned B, and the other columns reuse it. "
-            "Learned B is `--rule dkp`.",
+            "An aligned B is built from the initial weights, and then stays fixed. Learned B is `--rule dkp`. "
+            "With its middle frozen, a network trains only its first hidden layer, by DFA, and its output layer. "
+            "If it has one hidden layer, that is frozen.",
             *result["notes"],
             *([f"Not yet run on this machine: {', '.join(absent)}."] if absent else []),
         ]

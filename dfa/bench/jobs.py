@@ -12,8 +12,10 @@ from typing import Any
 
 from dfa.basics import machine
 from dfa.basics.files import write_text
-from dfa.config.settings import as_text, flag
+from dfa.config.settings import DEFAULT_LAYERS, as_text, flag
+from dfa.config.sources import resolve
 from dfa.errors import DfaError
+from dfa.network.layers import is_pool
 from dfa.parallel.launcher import launch
 from dfa.runs.folder import RunFolder
 
@@ -46,6 +48,10 @@ def train(
         python_module("dfa.train", as_flags({**settings, "out": out}), ranks, launcher)
         folder = RunFolder(Path(out))
         return folder.summary(), folder.metrics()
+
+
+def hidden_layers(preset: str) -> list[int | str]:
+    return [word for word in resolve({"preset": preset}).layers or DEFAULT_LAYERS if not is_pool(str(word))]
 
 
 def peer_versions(*names: str) -> dict[str, str]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from dfa.api import fit
 from dfa.bench import tasks
+from dfa.bench.accuracy import frozen_middle
 from dfa.bench.markdown import table
 from dfa.errors import DfaError
 from dfa.runs.folder import DIAGNOSTICS, RunFolder
@@ -50,6 +51,7 @@ def architectures(count: int = 50) -> list[dict[str, Any]]:
             {
                 "layers": ",".join(map(str, layers)),
                 **{rule: _accuracy(layers=layers, rule=rule) for rule in ("dfa", "backprop")},
+                "frozen": _accuracy(layers=layers, rule=frozen_middle(len(layers))),
             }
         )
         print(rows[-1], flush=True)
@@ -65,9 +67,15 @@ def explosion() -> dict[str, dict[str, Any]]:
         epochs = sorted({row["epoch"] for row in rows})
         runs[name] = {
             "accuracy": accuracy,
+            "frozen": _accuracy(**flags, rule=frozen_middle(5 if "400" in name else 3)),
             "norms": [max(row["weight_norm"] for row in rows if row["epoch"] == epoch) for epoch in epochs],
         }
     return runs
+
+
+def _with_and_without(delay: int) -> dict[str, dict[str, Any]]:
+    """The delay is also the number of hidden layers."""
+    return {"without": {}, "with": {"delay": delay}, "frozen": {"rule": frozen_middle(delay)}}
 
 
 def delays(mnist: str) -> list[dict[str, Any]]:
@@ -76,8 +84,8 @@ def delays(mnist: str) -> list[dict[str, Any]]:
     return [
         {"data": "mnist14" if data == "mnist14" else "MNIST", "layers": layers, "batch": batch, "delay": delay}
         | {
-            key: [_accuracy(data, layers=layers, batch_size=batch, delay=lag, seed=seed) for seed in range(3)]
-            for key, lag in {"without": 0, "with": delay}.items()
+            key: [_accuracy(data, layers=layers, batch_size=batch, seed=seed, **flags) for seed in range(3)]
+            for key, flags in _with_and_without(delay).items()
         }
         for data, layers, batch, delay in cases
     ]
@@ -92,15 +100,23 @@ PARTS: dict[str, Callable[[str], object]] = {
 
 
 def as_table(result: Mapping[str, Any]) -> str:
-    parts = ["# Stability of the defaults\n\nTest accuracy in percent. Written by `python -m dfa.bench stability`."]
+    parts = [
+        "# Stability of the defaults",
+        "Test accuracy in percent. DFA has an aligned B, built from the initial weights, unless a row says otherwise. "
+        "Each control is the same network with its middle frozen: only the first hidden layer and the output layer "
+        "learn. Written by `python -m dfa.bench stability`.",
+    ]
     if rows := result.get("architectures"):
         gaps = [row["backprop"] - row["dfa"] for row in rows[1:]]
+        gains = [row["dfa"] - row["frozen"] for row in rows[1:]]
         parts += [
             f"## {len(gaps)} random architectures on mnist14",
             f"DFA diverged on {sum(not row['dfa'] for row in rows[1:])}, "
             f"and its worst was {min(row['dfa'] for row in rows[1:]):.2f}. "
             f"Backprop led by a median of {median(gaps):.2f} points, and by {max(gaps):.2f} at most. "
-            f"On 20×64, DFA reached {rows[0]['dfa']:.2f} and backprop {rows[0]['backprop']:.2f}. "
+            f"DFA led its control by a median of {median(gains):.2f}, and by {min(gains):.2f} at least. "
+            f"On 20×64, DFA reached {rows[0]['dfa']:.2f}, backprop {rows[0]['backprop']:.2f} "
+            f"and the control {rows[0]['frozen']:.2f}. "
             "stability.json lists them all.",
         ]
     if runs := result.get("explosion"):
@@ -108,25 +124,26 @@ def as_table(result: Mapping[str, Any]) -> str:
             [
                 name,
                 f"{run['accuracy']:.2f}" if run["accuracy"] else "diverged",
+                f"{run['frozen']:.2f}" if run["frozen"] else "diverged",
                 f"{max(run['norms']):,.0f}" if run["norms"] else "",
             ]
             for name, run in runs.items()
         ]
         parts += [
             "## The weight explosion",
-            table(["Recipe", "Accuracy", "Largest weight norm"], cells),
+            table(["Recipe", "Accuracy", "Middle frozen", "Largest weight norm"], cells),
         ]
     if rows := result.get("delay"):
         cells = [
             [
                 *(str(row[key]) for key in ("data", "layers", "batch", "delay")),
-                *(f"{mean(row[key]):.2f}" for key in ("without", "with")),
+                *(f"{mean(row[key]):.2f}" for key in ("without", "with", "frozen")),
             ]
             for row in rows
         ]
         parts += [
             "## The cost of a delay: means of three seeds",
-            table(["Data", "Layers", "Batch", "Delay", "Without", "With"], cells, 2),
+            table(["Data", "Layers", "Batch", "Delay", "Without", "With", "Middle frozen"], cells, 2),
         ]
     if rows := result.get("tasks"):
         parts.append(tasks.as_table(rows))

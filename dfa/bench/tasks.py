@@ -9,7 +9,9 @@ import numpy as np
 
 from dfa.api import fit
 from dfa.basics.arrays import Array
+from dfa.bench.accuracy import frozen_middle
 from dfa.bench.markdown import table
+from dfa.config.settings import DEFAULT_LAYERS
 from dfa.errors import LearningWarning
 
 _TEST_ROWS = 5000
@@ -65,9 +67,9 @@ def scores(task: Task) -> dict[str, float]:
         found = {"constant": float(np.mean(test[1] == np.bincount(train[1]).argmax()))}
     else:
         found = {"constant": float(1 - (((test[1] - train[1].mean(axis=0)) ** 2).mean(0) / test[1].var(0)).mean())}
-    for rule in "dfa", "backprop":
+    for name, rule in {"dfa": "dfa", "backprop": "backprop", "frozen": frozen_middle(len(DEFAULT_LAYERS))}.items():
         with warnings.catch_warnings(action="ignore", category=LearningWarning):
-            found[rule] = fit(*train, rule=rule, task="classify" if task.classifies else "regress").score(*test)
+            found[name] = fit(*train, rule=rule, task="classify" if task.classifies else "regress").score(*test)
     return found
 
 
@@ -85,7 +87,7 @@ def as_table(rows: Sequence[Mapping[str, Any]]) -> str:
         [
             row["kind"],
             *(f"{row[size]:,}" for size in ("rows", "columns", "outputs")),
-            *(f"{row[name]:.3f}" for name in ("constant", "dfa", "backprop")),
+            *(f"{row[name]:.3f}" for name in ("constant", "frozen", "dfa", "backprop")),
         ]
         for row in rows
     ]
@@ -95,6 +97,6 @@ def as_table(rows: Sequence[Mapping[str, Any]]) -> str:
             "Accuracy for clusters and regions, and R² for the others, on 5,000 further rows. Every setting is the "
             f"default. DFA beats the constant on {sum(row['dfa'] > row['constant'] for row in rows)}. "
             f"Backprop leads by {math.fsum(gaps) / len(gaps):.3f} on average, and by {max(gaps):.3f} at most.",
-            table(["Task", "Rows", "Columns", "Outputs", "Constant", "DFA", "Backprop"], cells),
+            table(["Task", "Rows", "Columns", "Outputs", "Constant", "Middle frozen", "DFA", "Backprop"], cells),
         ]
     )

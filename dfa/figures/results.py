@@ -23,7 +23,19 @@ def plot_result(path: Path, out: Path) -> list[Path]:
         "stability": _stability,
         "gestures": _gestures,
         **dict.fromkeys(
-            ["accuracy", "bf16", "gpu", "interfaces", "plans", "profile", "startup", "tensor", "threads"],
+            [
+                "accuracy",
+                "bf16",
+                "blocks",
+                "depth",
+                "gpu",
+                "interfaces",
+                "plans",
+                "profile",
+                "startup",
+                "tensor",
+                "threads",
+            ],
             lambda result, path: [],
         ),
     }
@@ -155,8 +167,9 @@ def _stability(result: Result, path: Path) -> list[Path]:
     figure, (axes,) = panels(f"{len(rows)} random architectures on mnist14, with default settings", size=(7, 3.4))
     depths = [row["layers"].count(",") + 1 for row in rows]
     axes.vlines(depths, [row["dfa"] for row in rows], [row["backprop"] for row in rows], color="0.8", zorder=1)
-    for index, rule in enumerate(["dfa", "backprop"]):
-        axes.scatter(depths, [row[rule] for row in rows], s=16, color=colour(index), label=rule)
+    labels = {"dfa": "DFA, B from the initial weights", "backprop": "backprop", "frozen": "middle frozen"}
+    for index, rule in enumerate(name for name in labels if all(name in row for row in rows)):
+        axes.scatter(depths, [row[rule] for row in rows], s=16, color=colour(index), label=labels[rule])
     axes.set(xlabel="hidden layers (widths 16 to 1,024)", ylabel="test accuracy (%)")
     axes.legend()
     return [save(figure, path)] if rows else []

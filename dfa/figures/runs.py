@@ -40,20 +40,25 @@ def groups(folders: Sequence[RunFolder]) -> dict[str, list[RunFolder]]:
         name
         for config in configs
         for name in config
-        if name not in ("seed", "rule", "trace", "diagnostics", "checkpoint_seconds", "derived", "keep")
+        if name not in ("seed", "rule", "feedback", "trace", "diagnostics", "checkpoint_seconds", "derived", "keep")
     )
     varying = [name for name in names if len(_values_of(name, configs)) > 1]
     grouped: dict[str, list[RunFolder]] = {}
     for config, folder in zip(configs, folders, strict=True):
-        shown = [name for name in varying if name != "feedback" or name in config and config["rule"] != "backprop"]
-        details = (f"{name.replace('_', ' ')} {_short(config.get(name))}" for name in shown)
-        grouped.setdefault(", ".join([config["rule"], *details]), []).append(folder)
+        details = (f"{name.replace('_', ' ')} {_short(config.get(name))}" for name in varying)
+        grouped.setdefault(", ".join([_rule_of(config), *details]), []).append(folder)
     return grouped
 
 
+def _rule_of(config: dict[str, Any]) -> str:
+    rule, feedback = _short(tuple(config["rule"].split(","))), config.get("feedback")
+    if not feedback or rule in ("backprop", "frozen", "local"):
+        return rule
+    return f"{rule}, B from the initial weights" if feedback == "aligned" else f"{rule}, {feedback} B"
+
+
 def _values_of(name: str, configs: list[dict[str, Any]]) -> set[str]:
-    """A rule with no feedback matrix has no say in whether the runs differ in theirs."""
-    return {as_text(config.get(name)) for config in configs if name != "feedback" or name in config}
+    return {as_text(config.get(name)) for config in configs}
 
 
 def _short(value: object) -> str:

@@ -85,6 +85,20 @@ def substituted(outputs: Sequence[Node], replacements: Mapping[Node, Node]) -> l
     return [new[node] for node in outputs]
 
 
+def depth_first(outputs: Sequence[Node]) -> list[Node]:
+    """The same graph, with each node numbered just before its first reader, so that few are needed at once."""
+    leaves = [node for node in graph.ordered(outputs) if not node.inputs]
+    new = dict(zip(leaves, leaves, strict=True))
+    todo = list(reversed(outputs))
+    while todo:
+        node = todo[-1]
+        if missing := [source for source in reversed(node.inputs) if source not in new]:
+            todo += missing
+        elif todo.pop() not in new:
+            new[node] = Node(node.primitive, node.shape, tuple(new[source] for source in node.inputs), node.detail)
+    return [new[node] for node in outputs]
+
+
 def expanded(outputs: Sequence[Node], stays: Callable[[Node], bool]) -> list[Node]:
     """With simpler primitives in place of all that have an expansion, but for those that may stay."""
     while True:

@@ -2,7 +2,7 @@
 
 from dfa import graph
 from dfa.graph import Node
-from dfa.graph.rewriting import beneath
+from dfa.graph.rewriting import beneath, is_function
 
 
 def sum_products(a: Node, b: Node) -> Node:
@@ -18,12 +18,19 @@ def sum_rows(x: Node) -> Node:
 def summed(gradient: Node) -> Node:
     """The sum of each sample's own. It moves inside whatever is linear, so that no sample's gradient is stored."""
     sums: dict[Node, Node] = {}
+    worth_passing, saves = set[Node](), set[Node]()
+    for node in graph.ordered([gradient]):
+        # Passing through an addition makes two sums of one, which pays only if they need not be stored.
+        if _passes_sums(node) and (saves.intersection(node.inputs) or not is_function(node, "add")):
+            worth_passing.add(node)
+        if _at_once(node) or (node in worth_passing and saves.intersection(node.inputs)):
+            saves.add(node)
 
     def total(node: Node) -> Node:
         if not node.per_sample:
             return node
         if node not in sums:
-            found = _at_once(node) or (node.with_inputs(*map(total, node.inputs)) if _passes_sums(node) else None)
+            found = _at_once(node) or (node.with_inputs(*map(total, node.inputs)) if node in worth_passing else None)
             sums[node] = graph.reshape(found or sum_rows(graph.reshape(node, (node.size,))), node.shape)
         return sums[node]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dfa.devices.memory import View
 from dfa.devices.ops import Op
 from dfa.graph import Node
-from dfa.graph.rewriting import Readers, beneath, expanded, is_matmul
+from dfa.graph.rewriting import Readers, beneath, depth_first, expanded, is_matmul
 from dfa.lowering import gradients, images, matmuls, rows, sequences
 from dfa.lowering.builder import Builder, Instruction
 from dfa.lowering.context import Context, Place
@@ -57,7 +57,8 @@ def lowerable(outputs: Sequence[Node], attends: bool) -> list[Node]:
             return attends and all(source.per_sample == node.per_sample for source in node.inputs)
         return node.primitive in LOWERINGS
 
-    return expanded(outputs, stays)
+    in_parts = any(node.primitive.startswith("attention") and not stays(node) for node in readers.nodes)
+    return depth_first(expanded(outputs, stays)) if in_parts else expanded(outputs, stays)
 
 
 def _only_multiplied(patches: Node, readers: Readers) -> bool:

@@ -1,7 +1,8 @@
 """Hands out matrices in an arena, and uses those that are no longer needed again."""
 
+import hashlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -29,6 +30,7 @@ class Memory:
         self.arena = arena
         self.constants: dict[View, Array] = {}
         self._free: dict[tuple[int, int], list[View]] = defaultdict(list)
+        self._known: dict[Hashable, View] = {}
         self._ones: dict[int, View] = {}
 
     def temporary(self, rows: int, columns: int) -> View:
@@ -44,9 +46,12 @@ class Memory:
         return self.arena.panelled(rows, panels, slots)
 
     def constant(self, matrix: Array) -> View:
-        view = self.lasting(len(matrix), padded(matrix.shape[1]))
-        self.constants[view] = matrix
-        return view
+        """Equal ones are stored once."""
+        key = matrix.shape, hashlib.sha256(np.ascontiguousarray(matrix, float).data).digest()
+        if key not in self._known:
+            self._known[key] = self.lasting(len(matrix), padded(matrix.shape[1]))
+            self.constants[self._known[key]] = matrix
+        return self._known[key]
 
     def ones(self, rows: int) -> View:
         """A column."""

@@ -74,7 +74,6 @@ _STANDARD: dict[str, Callable[..., object]] = {
 }
 """A user's word comes before these."""
 _POOL = re.compile(r"pool([1-9]\d{0,2})|avgpool([1-9]\d{0,2})?")
-MANY_OUTPUTS = 30
 
 
 def is_pool(word: str) -> bool:
@@ -95,7 +94,7 @@ def build_network(
 ) -> Network:
     """`activations` has one name for all hidden layers, or one for each. Pooling belongs to the block before it.
 
-    With `spreads_error`, a residual stream under many outputs gets a head that broadcasts the error by its input.
+    With `spreads_error`, a flat residual stream gets a head that broadcasts the error by its input.
     """
     if len(shape) == 3 and shape[0] in (1, 3) and shape[1] == shape[2] > 4 and str(words[:1]).count("conv"):
         raise DfaError(f"the images have shape {list(shape)}, and a convolution needs their channels last")
@@ -120,7 +119,7 @@ def build_network(
     if style.vocabulary and not layers:
         raise DfaError("--layers: a language model needs a hidden block, such as embed64")
     has_stream = len(layers) > 1 and len(below) == 1 and layers[-1].is_residual
-    if style.vocabulary or (spreads_error and has_stream and outputs > MANY_OUTPUTS):
+    if style.vocabulary or (spreads_error and has_stream):
         return Network((*layers, OwnBlock.trace(partial(standard.head, outputs=outputs), "head", below, None, style)))
     return Network((*layers, Dense(math.prod(below), outputs, None, bias=style.bias)))
 

@@ -12,7 +12,7 @@ from dfa.tracing.attention import attention
 from dfa.tracing.networks import EPSILON, conv2d, dropout, normalise
 
 Norm = Callable[[Tensor, Parts, str], Tensor]
-_EMBEDDING_DEVIATION = 0.3
+_EMBEDDING_DEVIATION = 1.0
 _WIDENING = 4
 """Of a transformer's hidden layer."""
 
@@ -74,10 +74,13 @@ def convolution(
 
 
 def residual(x: Tensor, parts: Parts, width: int, *, norm: Norm = no_norm) -> Tensor:
-    """The branch starts at zero, so a network of any depth starts out as a shallow one."""
+    """The branch starts at zero, so a network of any depth starts out as a shallow one.
+
+    It reads the stream normalised. Otherwise the blocks' gains multiply, and under direct feedback they explode.
+    """
     x = _rows(x, parts)
     stream = x if x.shape[-1] == width else linear(x, parts, "entry_", width)
-    hidden = parts.activation(norm(linear(stream, parts, "up_", width), parts, "norm_"))
+    hidden = parts.activation(norm(linear(normalise(stream), parts, "up_", width), parts, "norm_"))
     return stream + linear(hidden, parts, "down_", width, deviation=0)
 
 

@@ -25,6 +25,8 @@ LEAST_SAMPLES_SEEN = 64_000
 SHALLOW = 3
 """The most hidden layers that need no care for depth."""
 WIDEST_BY_DEFAULT = 256
+_FRESH_STEPS = 1500
+"""That the middle layers together may move at the full rate, before a fixed B is too stale."""
 
 
 def completed(settings: Settings, encoding: Encoding, rows: int) -> tuple[Settings, Description]:
@@ -55,9 +57,10 @@ def completed(settings: Settings, encoding: Encoding, rows: int) -> tuple[Settin
         initialiser=settings.initialiser or _initialiser(settings, network),
         batch_size=settings.batch_size or ("full" if rprop else 32),
         epochs=None if settings.steps else settings.epochs or default_epochs(rows, settings.optimizer),
-        lr=settings.lr or _rates(settings, network, targets.labels is None),
         lr_schedule=settings.lr_schedule or ("constant" if rprop else "linear"),
     )
+    steps = full.steps or (full.epochs or 0) * rows / batch_rows(full, rows)
+    full = replace(full, lr=settings.lr or _rates(settings, network, targets.labels is None, steps))
     derived = {name for name, value in vars(full).items() if value is not None and getattr(settings, name) is None}
     full = replace(full, derived=settings.derived | derived)
     own = {
@@ -116,7 +119,7 @@ def _initialiser(settings: Settings, network: Network) -> str:
     return "identity" if network.last > SHALLOW and "sigmoid" not in settings.activation else "lecun"
 
 
-def _rates(settings: Settings, network: Network, regresses: bool) -> tuple[float, ...]:
+def _rates(settings: Settings, network: Network, regresses: bool, steps: float) -> tuple[float, ...]:
     """Rates that move the output by about as much, whatever the widths and depth. See docs/algorithm.md."""
     rate = OPTIMIZERS[settings.optimizer].default_rate * settings.lr_factor
     if settings.optimizer == "rprop":
@@ -124,15 +127,38 @@ def _rates(settings: Settings, network: Network, regresses: bool) -> tuple[float
     if regresses and OPTIMIZERS[settings.optimizer].proportional and "direct" in Rules(settings.rule).routes:
         # Each output adds to the error. This stays below the rates at which 5 to 300 were seen to diverge.
         rate *= min(1, max(2 / network.outputs, 0.4 / network.outputs**0.5))
-    # Centred inputs partly cancel. A hidden layer's outputs mostly share a sign, so their effects add up.
-    factors = [min(1, (256 / network.layers[0].inputs) ** 0.5)]
-    for index, layer in enumerate(network.layers[1:], 1):
-        # Middle layers all answer the same error, unaware of each other. Stale errors make them overshoot further.
-        crowd = max(1, network.last / SHALLOW) ** 2 * (1 + lag(settings.delay, index, network.last))
-        is_crowded = layer.activation and not layer.is_residual
-        factors.append(min(1, 128 / layer.inputs) / (crowd if is_crowded else 1))
+    factors = [
+        _fan_in_factor(network, index) / _crowd(settings, network, index, steps) for index in range(len(network.layers))
+    ]
     rates = tuple(float(f"{rate * factor:.3g}") for factor in factors)
     return rates[:1] if len(set(rates)) == 1 else rates
+
+
+def _fan_in_factor(network: Network, index: int) -> float:
+    """Centred inputs partly cancel. A hidden layer's outputs mostly share a sign, so their effects add up."""
+    layer = network.layers[index]
+    if len(layer.shape) == 2 and layer.activation:  # a transformer's wide layer starts at zero, and does not count
+        return min(1, 128 / layer.width)
+    if index == 0:
+        return min(1, math.sqrt(256 / layer.inputs))
+    reads_an_image = len(network.input_shape(index)) > 2  # whose pixels' effects partly cancel too
+    return min(1, math.sqrt(128 / layer.inputs) if reads_an_image else 128 / layer.inputs)
+
+
+def _crowd(settings: Settings, network: Network, index: int, steps: float) -> float:
+    """Middle layers all answer the same error, unaware of each other. Stale errors make them overshoot further."""
+    layer, rule, depth = network.layers[index], Rules(settings.rule)[index], max(1, network.last / SHALLOW)
+    if index in (0, network.last):
+        return 1
+    staleness = 1 + (lag(settings.delay, index, network.last) if rule.route == "direct" else 0)
+    if network.is_language:
+        return 1
+    if index in network.stream or layer.pixels > 1:
+        return depth * staleness
+    # A fixed B goes stale as the weights above move, so many dense layers must each move little.
+    dense = sum(each.pixels == 1 for each in network.layers[:-1])
+    goes_stale = rule.route == "direct" and settings.feedback != "tracking" and dense > SHALLOW
+    return max(depth**2, (dense - 1) * steps / _FRESH_STEPS if goes_stale else 1) * staleness
 
 
 def batch_rows(settings: Settings, rows: int) -> int:

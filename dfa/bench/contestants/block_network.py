@@ -17,7 +17,7 @@ class Operations(ABC):
     def convolve(self, x: Values, weight: Values, bias: Values | None, stride: int) -> Values: ...
 
     @abstractmethod
-    def normalise(self, kind: str, x: Values, gain: Values, bias: Values | None) -> Values:
+    def normalise(self, kind: str, x: Values, gain: Values | None, bias: Values | None) -> Values:
         """`kind` is norm or batchnorm."""
 
     @abstractmethod
@@ -79,7 +79,9 @@ class PeerNetwork:
                 x = activated(convolved("", x, stride))
             case "res":
                 x = self._linear(own, "entry_", x) if "entry_weight" in own else x
-                x = x + self._linear(own, "down_", activated(self._linear(own, "up_", x)))
+                x = x + self._linear(
+                    own, "down_", activated(self._linear(own, "up_", self._ops.normalise("norm", x, None, None)))
+                )
             case "resconv":
                 branch = convolved("down_", activated(convolved("up_", x, stride)), 1)
                 x = branch + (convolved("entry_", x, stride) if "entry_weight" in own else x)

@@ -20,8 +20,9 @@ class JaxOperations(Operations):
             jax.lax.conv_general_dilated(x, weight, (stride, stride), padding, dimension_numbers=layout), bias
         )
 
-    def normalise(self, kind: str, x: Values, gain: Values, bias: Values | None) -> Values:
-        return _biased(jax.nn.standardize(x, -1 if kind == "norm" else tuple(range(x.ndim - 1))) * gain, bias)
+    def normalise(self, kind: str, x: Values, gain: Values | None, bias: Values | None) -> Values:
+        x = jax.nn.standardize(x, -1 if kind == "norm" else tuple(range(x.ndim - 1)))
+        return _biased(x if gain is None else x * gain, bias)
 
     def attend(self, packed: Values, heads: int, causal: bool) -> Values:
         q, k, v = (part.reshape(*packed.shape[:2], heads, -1) for part in jnp.split(packed, 3, -1))

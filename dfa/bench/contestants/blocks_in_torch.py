@@ -23,9 +23,9 @@ class TorchOperations(Operations):
     def convolve(self, x: Values, weight: Values, bias: Values | None, stride: int) -> Values:
         return functional.conv2d(x.movedim(-1, 1), weight, bias, stride, weight.shape[-1] // 2).movedim(1, -1)
 
-    def normalise(self, kind: str, x: Values, gain: Values, bias: Values | None) -> Values:
+    def normalise(self, kind: str, x: Values, gain: Values | None, bias: Values | None) -> Values:
         if kind == "norm":
-            return functional.layer_norm(x, gain.shape, gain, bias)
+            return functional.layer_norm(x, x.shape[-1:], gain, bias)
         return functional.batch_norm(x.movedim(-1, 1), None, None, gain, bias, training=True).movedim(1, -1)
 
     def attend(self, packed: Values, heads: int, causal: bool) -> Values:

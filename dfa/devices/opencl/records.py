@@ -166,6 +166,8 @@ class Pool(NamedTuple):
     activation: int
     rises: bool
     """Whether the activation never falls, so that only the largest sum needs activating."""
+    only_frames: bool
+    """Whether it just copies the images."""
     picture: Picture
     out: Operand
     sums: Operand

@@ -1,0 +1,96 @@
+"""Whether depth pays under each rule, beside controls in which most blocks do not learn."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from statistics import mean
+from typing import Any
+
+from dfa.api import fit
+from dfa.bench import jobs
+from dfa.bench.accuracy import frozen_middle
+from dfa.bench.markdown import table
+
+Rows = dict[str, dict[str, list[float]]]
+"""By network, and then by variant: the score and the seconds of training."""
+_SEEDS = 3
+_ALIGNED, _FROZEN = "DFA, aligned B", "Middle frozen"
+_ON_IMAGES: dict[str, dict[str, Any]] = {
+    "Backprop": {"rule": "backprop"},
+    _ALIGNED: {},
+    "DFA, tracking B": {"feedback": "tracking"},
+    "Local": {"rule": "local"},
+}
+
+
+def _scored(source: str, score: str, seeds: int = 1, **flags: Any) -> list[float]:
+    with warnings.catch_warnings(action="ignore"):
+        summaries = [fit(source, seed=seed, **flags).summary for seed in range(seeds)]
+    found = [mean(summary[name] for summary in summaries) for name in (score, "train_seconds")]
+    print(flags, found, flush=True)
+    return found
+
+
+def language(sources: Mapping[str, str]) -> Rows:
+    rows: Rows = {}
+    for blocks in 4, 8:
+        variants: dict[str, dict[str, Any]] = {
+            "Backprop": {"rule": "backprop"},
+            "DFA, identity B": {},
+            "The same, `--delay 2`": {"delay": 2},
+            "Local": {"rule": "local"},
+            "DFA, random B": {"feedback": "independent"},
+            "Last block only": {"rule": f"{blocks - 1}xfrozen,dfa"},
+        }
+        layers = f"{blocks}xtransformer128h4"
+        rows[layers] = {
+            name: _scored(sources["text"], "val_loss", preset="shakespeare", layers=layers, **flags)
+            for name, flags in variants.items()
+        }
+    return rows
+
+
+def fashion(sources: Mapping[str, str]) -> Rows:
+    networks = {"4x128": 4, "8x128": 8, "16x128": 16, "8xres128": 8, "conv16x3,pool2,conv32x3,pool2,64": 3}
+    return {
+        layers: {
+            name: _scored(sources["fashion_mnist"], "test_accuracy", _SEEDS, layers=layers, epochs=5, **flags)
+            for name, flags in (_ON_IMAGES | {_FROZEN: {"rule": frozen_middle(hidden)}}).items()
+        }
+        for layers, hidden in networks.items()
+    }
+
+
+def cifar10(sources: Mapping[str, str]) -> Rows:
+    variants = {name: _ON_IMAGES[name] for name in ("Backprop", _ALIGNED, "Local")}
+    hidden = len(jobs.hidden_layers("cifar10-resnet"))
+    variants[_FROZEN] = {"rule": frozen_middle(hidden)}
+    return {
+        "--preset cifar10-resnet": {
+            name: _scored(sources["cifar10"], "test_accuracy", preset="cifar10-resnet", **flags)
+            for name, flags in variants.items()
+        }
+    }
+
+
+PARTS: dict[str, Callable[[Mapping[str, str]], Rows]] = {"language": language, "fashion": fashion, "cifar10": cifar10}
+_TITLES = {
+    "language": "Validation loss of `--preset shakespeare`, on the text's last tenth",
+    "fashion": f"Test accuracy on Fashion-MNIST: default settings, 5 epochs, the mean of {_SEEDS} seeds",
+    "cifar10": "Test accuracy on CIFAR-10",
+}
+
+
+def as_table(result: Mapping[str, Any]) -> str:
+    parts = [
+        "# Does depth pay?",
+        f"Each score has its seconds of training, on {jobs.hardware()}. The columns of a row share one recipe. "
+        "An aligned B is built from the initial weights, and then stays fixed. "
+        "With its middle frozen, a network trains only its first hidden layer, by DFA, and its output layer. "
+        "Written by `python -m dfa.bench depth`.",
+    ]
+    for part, title in _TITLES.items():
+        if rows := result.get(part):
+            form = "{:.3f}, {:.0f} s" if part == "language" else "{:.2%}, {:.3g} s"
+            cells = [[f"`{name}`", *(form.format(*found) for found in row.values())] for name, row in rows.items()]
+            parts += [f"## {title}", table(["Network", *next(iter(rows.values()))], cells)]
+    return "\n\n".join([*parts, *result["notes"]])
