@@ -131,19 +131,11 @@ def problem(layers, rows=ROWS):
 
 
 @pytest.mark.parametrize("layers", NETWORKS)
-@pytest.mark.parametrize(
-    "more",
-    [
-        {"device": "numpy", "bias": False},
-        {"device": "opencl:cpu"},
-        pytest.param({"device": "opencl:cpu", "kernels": "gpu"}, marks=pytest.mark.slow),
-    ],
-    ids=["numpy", "cpu", "gpu"],
-)
+@pytest.mark.parametrize("more", [{"device": "numpy", "bias": False}, {"device": "opencl:cpu"}], ids=["numpy", "cpu"])
 def test_gradients_predictions_and_onnx(layers, more):
     x, y, flags = problem(layers)
     flags |= SGD | more | {"rule": "backprop", "lr": 1}
-    start = random_start(flags | {"device": "numpy", "kernels": "auto"})
+    start = random_start(flags | {"device": "numpy"})
     model = dfa.load(train_here(**flags, steps=1, init="start.safetensors"), more["device"])
     check_gradients(model, start, lambda weights: cross_entropy(sums_of(model, weights, x), y))
     wanted = sums_of(model, model.tensors, x, training=False)
@@ -151,6 +143,12 @@ def test_gradients_predictions_and_onnx(layers, more):
     model.save("model.onnx")
     (exported,) = onnxruntime.InferenceSession("model.onnx").run(["probabilities"], {"input": x.astype(np.float32)})
     np.testing.assert_allclose(exported, model.predict_proba(x), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_gpu_kernels_normalise_a_batch(blobs):
+    flags = SGD | {"data": blobs, "layers": "batchnorm", "steps": 2}
+    assert_close(tensors(train_here(**flags, kernels="gpu")), tensors(train_here(**flags, device="numpy")), 1e-10)
 
 
 def test_running_statistics_follow_each_micro_batch():

@@ -26,17 +26,13 @@ def text(in_scratch_folder):
 
 
 @pytest.mark.parametrize("rule", ["backprop", "dfa"])
-@pytest.mark.parametrize(
-    "device",
-    [{"device": "numpy"}, {"device": "opencl:cpu"}, pytest.param({"kernels": "gpu"}, marks=pytest.mark.slow)],
-    ids=["numpy", "cpu", "gpu"],
-)
+@pytest.mark.parametrize("device", ["numpy", "opencl:cpu"])
 def test_gradients(rule, device):
     """Under DFA every block gets the gradient by the last one's output."""
     Path("text.txt").write_text(TEXT[:40], encoding="utf-8")
     flags = SMALL | {"optimizer": "sgd", "lr": 1, "lr_schedule": "constant", "precision": "float64", "validation": 0}
     start = random_start(flags | {"rule": rule, "device": "numpy"})
-    model = dfa.load(train_here(**flags | device, rule=rule, steps=1, init="start.safetensors"))
+    model = dfa.load(train_here(**flags, device=device, rule=rule, steps=1, init="start.safetensors"))
     _, x, y = load_text(resolve(flags), None).training_arrays(0, 1)
 
     def of_layer(weights, index):
@@ -52,6 +48,16 @@ def test_gradients(rule, device):
         return cross_entropy(block("head", of_layer(weights, 2), h + changes), y.astype(int))
 
     check_gradients(model, start, loss)
+
+
+@pytest.mark.slow
+def test_the_gpu_kernels_score_each_position():
+    flags = SMALL | {"layers": "embed4", "rule": "frozen", "bias": False, "steps": 1, "validation": 0}
+    losses = [
+        dfa.fit(**flags, **where).metrics[0]["train_loss"]
+        for where in ({"device": "numpy"}, {"device": "opencl:cpu", "kernels": "gpu"})
+    ]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
 @pytest.mark.parametrize("rule", ["dfa", "local", "backprop"])

@@ -82,7 +82,10 @@ class Block(ABC):
     @property
     def mixes_samples(self) -> bool:
         """Whether it has batch normalisation."""
-        return any(node.primitive == "batch_mean" for node in graph.ordered([traced(self)]))
+        return self.uses("batch_mean")
+
+    def uses(self, primitive: str) -> bool:
+        return any(node.primitive == primitive for node in graph.ordered([traced(self)]))
 
     @property
     def pixels(self) -> int:
