@@ -12,7 +12,7 @@ typedef struct {
   long row_step, term_step;
 } Numbers;
 
-// out = a b, or out += a b, for QUERIES columns. It may write up to STRIPE - 1 rows too many.
+// out = a b, or out += a b, for QUERIES columns. It may read up to STRIPE - 1 rows too many of `out`.
 APART void small_product(global real *out, long out_stride, Numbers a, global const real *b, long b_stride, int rows,
                          int depth, bool adds) {
 #define FOR_STRIPE UNROLL for (int r = 0; r < STRIPE; r++)
@@ -27,7 +27,7 @@ APART void small_product(global real *out, long out_stride, Numbers a, global co
       const vec term[2] = {load(terms), load(terms + WIDTH)};
       FOR_STRIPE FOR_HALVES sums[r][v] = multiply_add((vec)starts[r][at], term[v], sums[r][v]);
     }
-    FOR_STRIPE FOR_HALVES store(out + r * out_stride + v * WIDTH, sums[r][v]);
+    FOR_STRIPE if (row + r < rows) FOR_HALVES store(out + r * out_stride + v * WIDTH, sums[r][v]);
   }
 }
 

@@ -46,10 +46,13 @@ def test_narrower_vectors(blobs, vectors):
     env = {"POCL_KERNELLIB_NAME": library, "POCL_LLVM_CPU_NAME": processor, "DFA_VECTOR_BYTES": str(size)}
     images = np.random.default_rng(0).integers(0, 256, (150, 9, 9, 7), np.uint8)
     np.savez("images.npz", x_train=images, y_train=np.arange(150) % 3)
+    Path("text.txt").write_text("".join(chr(97 + pixel % 9) for pixel in images.ravel()[:4000]))
     configurations = [
         {"data": blobs, "layers": "150,37", "activation": "tanh,relu", "rule": "backprop"},
         {"data": "images.npz", "layers": "150", "batch_size": 70, "activation": "tanh"},
         {"data": "images.npz", "layers": "conv13x3,pool2,conv5x3,pool2", "activation": "tanh"},
+        {"data": "images.npz", "layers": "resconv6x3s2+norm,transformer10h2,avgpool", "activation": "tanh"},
+        {"data": "text.txt", "task": "language", "context": 37, "layers": "transformer10h2", "activation": "tanh"},
     ]
     configurations = [flags | {"epochs": 2, "optimizer": "momentum"} for flags in configurations]
     for flags, folder in zip(configurations, train_many(1, configurations, env=env), strict=True):
