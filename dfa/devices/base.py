@@ -42,6 +42,8 @@ class Device(ABC):
     """Whether a neuron's numbers are the same to the bit, however its layer is sliced."""
     skips_losers = False
     """Whether it has `AddWinners`, `FinishWinners` and `SpreadWinners`."""
+    scatters = False
+    """Whether its `ScatterAdd` costs little beside a matmul."""
     attends = False
     """Whether it has `Attention`."""
     skips_zeros = False

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from operator import attrgetter
 from typing import NamedTuple
 
 from dfa.basics.parts import LINE, round_up, row_stride
 from dfa.graph.images import Window
+
+_END = attrgetter("columns.stop")
 
 
 class Strip(NamedTuple):
@@ -84,7 +88,7 @@ class View(NamedTuple):
     @property
     def has_spare_lanes(self) -> bool:
         """For a view within one strip: whether whole vectors along its rows reach nothing but padding."""
-        strip = next(strip for strip in self.matrix.strips if self.columns.start in strip.columns)
+        strip = self.matrix.strips[bisect_right(self.matrix.strips, self.columns.start, key=_END)]
         reach = self.columns.start - strip.columns.start + round_up(len(self.columns), LINE)
         return reach <= strip.stride and (self.columns.stop == strip.columns.stop or len(self.columns) % LINE == 0)
 
@@ -95,8 +99,9 @@ class View(NamedTuple):
 
     def strips(self) -> Iterator[Strip]:
         """The view's share of each strip: its columns within the view, and its first number in slot 0."""
-        first = self.columns.start
-        for strip in self.matrix.strips:
+        first, every = self.columns.start, self.matrix.strips
+        reached = slice(bisect_right(every, first, key=_END), bisect_left(every, self.columns.stop, key=_END) + 1)
+        for strip in every[reached]:
             start, stop = max(strip.columns.start, first), min(strip.columns.stop, self.columns.stop)
             if start < stop:
                 offset = strip.offset + self.rows.start * strip.stride + start - strip.columns.start

@@ -54,6 +54,7 @@ class Profile:
 
 @cache
 def this_machine() -> Profile:
-    """The three sizes that fill the L2 cache follow it, by up to a factor of two. Only 1 MiB has been measured."""
+    """The sizes that fill the L2 cache follow it, by up to a factor of two."""
     scale = min(2, max(0.5, (machine.cache_bytes(level=2) or _MEASURED_L2_BYTES) / _MEASURED_L2_BYTES))
-    return Profile(*(round(size * scale) for size in (Profile.depth_block, Profile.left_block, Profile.cached_weights)))
+    sizes = Profile.depth_block, Profile.left_block, Profile.cached_weights, Profile.batch_block
+    return Profile(*(round(size * scale) for size in sizes))

@@ -70,6 +70,7 @@ class Tasks:
             skips_losers=self._buffers.device.skips_losers,
             packed_input=index == 0 and block.input_frame is not None,
             rounds=index in learning.rounded,
+            scatters=self._buffers.device.scatters,
             attends=self._buffers.device.attends,
             above_is_near=is_near and block.pixels == 1,
         )

@@ -122,8 +122,13 @@ def expand_add_patches(node: Node) -> Node:
     images, channels = node.shape[0], node.shape[3]
     by_tap = graph.permute(graph.reshape(rows, (rows.shape[0], channels, window.taps)), (0, 2, 1))
     terms = graph.reshape(by_tap, (rows.size // channels, channels))
+    return added_up(terms, window, images)
+
+
+def added_up(terms: Node, window: Window, images: int) -> Node:
+    """From a row for each place of the window and tap, to the images of their sums."""
     pixels = graph.scatter_add(terms, graph.constant(window.pixels(images)), images * math.prod(window.padded))
-    return graph.reshape(graph.take(pixels, _inside(window, images)), node.shape)
+    return graph.reshape(graph.take(pixels, _inside(window, images)), (images, *window.image, terms.shape[1]))
 
 
 def _inside(window: Window, images: int) -> Node:

@@ -10,6 +10,7 @@ from dfa.devices import profile
 from dfa.devices.memory import View
 from dfa.devices.ops import RUN_GROUP, AddWinners, FinishWinners, Matmul, Op, Optimize, Role
 from dfa.graph import Node
+from dfa.graph.rewriting import beneath
 from dfa.lowering.builder import Builder
 from dfa.lowering.matmuls import left_matrix, right_matrix
 from dfa.lowering.memory import packed, padded
@@ -23,7 +24,10 @@ class _Ending(NamedTuple):
 
 
 def total(builder: Builder, node: Node) -> View:
-    out = builder.out(node, panels=builder.context.panels(node.shape[1]))
+    """A whole matrix of each sample is summed as one long row, which would make very many panels."""
+    columns = node.shape[1]
+    is_long_row = node.primitive == "sum_rows" and beneath(node.inputs[0]).shape[-1:] < (columns,)
+    out = builder.out(node, panels=padded(columns) if is_long_row else builder.context.panels(columns))
     _add_up(builder, node, _Ending(out, None, lambda: out))
     return out
 

@@ -111,7 +111,7 @@ def right_matrix(builder: Builder, node: Node, may_transpose: bool = False) -> V
     """In one strip, or in the panels of the weights."""
     view = builder.matrix(node, may_transpose=may_transpose)
     widths = [len(strip.columns) for strip in view.strips()]
-    fits = widths == [panel.width for panel in builder.context.panels(len(view.columns))]
+    fits = len(widths) == 1 or widths == [panel.width for panel in builder.context.panels(len(view.columns))]
     return view if fits else builder.joined(view, node.per_sample)
 
 

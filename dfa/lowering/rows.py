@@ -36,6 +36,8 @@ def _repeating(builder: Builder, source: Node, reader: Node) -> View:
         shape = shape[0] if down else 1, shape[1] if across else 1
         place = place._replace(strides=strides.merged([*down, *across]))
     view = builder.as_matrix(place, shape)
+    if shape[0] < reader.matrix_shape[0]:  # in panels, a gain would cut its reader into narrow columns
+        view = builder.joined(view, place.per_sample)
     return view._replace(shared=not place.per_sample if reader.per_sample else shape[0] == 1)
 
 

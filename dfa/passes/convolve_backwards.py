@@ -1,5 +1,6 @@
 """The gradient by a convolution's input is a convolution too: of δ, spread out by the stride, with the kernel
 turned half a turn. So no patch of it is ever stored. After pooling, a device may spread just the winners' δ instead.
+A stride makes most of that spread-out δ zeros, so a device that scatters quickly adds up the patches after all.
 """
 
 import math
@@ -59,6 +60,9 @@ def _convolved(product: Node, gradient: Node, channels: range, options: Options)
     if is_pooled and options.skips_losers and math.prod(source.detail.cell) > FEWEST_LOSERS:
         shape = count, *window.image, len(channels)
         return Node("spread_winners", shape, (*source.inputs, by_neuron), (window, source.detail))
+    if options.scatters and math.prod(window.stride) > 1:
+        terms = Node("folded", (delta.shape[1] * window.taps, len(channels)), (graph.contract(delta, by_neuron),))
+        return images.added_up(terms, window, count)
     turning = Turning(channels, window.taps, by_neuron=False)
     turned = Node("turned", (1, neurons * window.taps, len(channels)), (weights,), turning)
     if is_pooled:

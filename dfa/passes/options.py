@@ -8,6 +8,8 @@ class Options(NamedTuple):
     """Whether the input may come without its late offsets, for a device that skips zeros."""
     skips_losers: bool = False
     """Whether the device has `AddWinners` and `SpreadWinners`."""
+    scatters: bool = False
+    """Whether its `ScatterAdd` costs little beside a matmul."""
     attends: bool = False
     """Whether it has `Attention`."""
     packed_input: bool = False

@@ -51,6 +51,7 @@ class _Bound(NamedTuple):
 class CpuDevice(OpenclDevice):
     exact_slices = True
     skips_losers = True
+    scatters = True
     attends = True
 
     def __init__(

@@ -68,7 +68,8 @@ class Blocker:
             yield Chunk((0, 0, 0), [record])
             return
         panels = [strip.columns for strip in op.panelled.strips()]
-        takes_any_width = op.role >= Role.SHIFT and op.a.shape[0] == 1 and not op.rounded
+        only_sums = op.role == Role.GRADIENT and not op.finish and not op.last_term
+        takes_any_width = (op.role >= Role.SHIFT or only_sums) and op.a.shape[0] == 1 and not op.rounded
         if not takes_any_width:
             panels = [tile for columns in panels for tile in self._shape.tiles(columns)]
         method = {Role.BACKWARD: self._backward, Role.GRADIENT: self._gradient}.get(op.role, self._forward)
