@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 import dfa
 from dfa import tensor
 from dfa.devices.base import Device
+from dfa.devices.opencl.cpu import CpuDevice
 from dfa.tracing import attention as attention_module
 
 ROWS, CLASSES = 6, 3
@@ -205,6 +206,22 @@ def test_a_long_context_stores_no_whole_score_matrix(device, monkeypatch):
     gradient = tensor.jit(tensor.grad(lambda x: (tensor.attention(x, 1, True) ** 2).sum()), device)
     assert np.isfinite(gradient(np.ones((positions, 12), np.float32))).all()
     assert max(sizes) < positions**2
+
+
+def test_a_longer_context_takes_no_more_operations(monkeypatch):
+    counts, bind = [], CpuDevice.bind
+
+    def counting(self, todo, batch):
+        counts[-1] += len(todo)
+        return bind(self, todo, batch)
+
+    monkeypatch.setattr(CpuDevice, "bind", counting)
+    Path("text.txt").write_text("abcde" * 900)
+    for context in 64, 1024:
+        counts.append(0)
+        flags = {"data": "text.txt", "task": "language", "layers": "transformer16h1", "batch_size": 2, "validation": 0}
+        train_here(**flags, context=context, steps=1, device="opencl:cpu")
+    assert 0 < counts[1] <= counts[0]
 
 
 def test_blocks_have_the_same_bits_on_any_ranks_and_threads():

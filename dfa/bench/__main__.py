@@ -220,11 +220,11 @@ def accuracy(arguments: list[str]) -> None:
     parser.add_argument("--missing", action="store_true", help="run only the cells that the saved table lacks")
     given = vars(parser.parse_args(arguments))
     path = jobs.result_path(given["out"], given["name"])
-    result = _saved(path) or {"rows": {}, "notes": []}
+    result = _saved(path) or {"rows": {}, "notes": [], "hardware": jobs.hardware()}
     result["notes"] = given["note"] or result["notes"]
     for preset in _take(given, "parts", one_of(accuracy.ROWS)):
         known = result["rows"].get(preset, {}) if given["missing"] else {}
-        result["rows"][preset] = accuracy.measure_row(preset, given, known)
+        result["rows"][preset] = accuracy.measure_row(preset, given, known, result["hardware"])
         jobs.save_result(path, "accuracy", result)
     _finish(path, "accuracy", result, accuracy.as_table(result))
 

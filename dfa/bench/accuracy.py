@@ -47,11 +47,13 @@ def frozen_middle(hidden: int) -> str:
     return f"dfa,{hidden - 1}xfrozen" if hidden > 1 else "frozen"
 
 
-def measure_row(preset: str, sources: Mapping[str, str], known: Mapping[str, Any]) -> dict[str, Any]:
-    """The variants that are not `known` already."""
+def measure_row(preset: str, sources: Mapping[str, str], known: Mapping[str, Any], hardware: str) -> dict[str, Any]:
+    """The variants that are not `known` already. A table keeps only the times of its own `hardware`."""
     variants = VARIANTS | {FROZEN: {"rule": frozen_middle(len(jobs.hidden_layers(preset)))}}
     left_out = [*known.get("runs", ()), *(() if "conv" in preset else _FOR_CONVOLUTIONS)]
     row = train_variants(preset, sources, {name: flags for name, flags in variants.items() if name not in left_out})
+    if hardware != jobs.hardware():
+        row["runs"] = {name: [{"accuracy": run["accuracy"]} for run in runs] for name, runs in row["runs"].items()}
     return {**known, **row, "runs": known.get("runs", {}) | row["runs"]}
 
 
@@ -79,7 +81,8 @@ def cell(runs: list[dict[str, float]] | None) -> str:
         return ""
     scores = [run["accuracy"] for run in runs]
     spread = f" ({min(scores):.2f}–{max(scores):.2f})" if len(runs) > 1 else ""
-    return f"**{mean(scores):.2f}**{spread}, {mean(run['seconds'] for run in runs):.3g} s"
+    seconds = f", {mean(run['seconds'] for run in runs):.3g} s" if "seconds" in runs[0] else ""
+    return f"**{mean(scores):.2f}**{spread}{seconds}"
 
 
 def as_table(result: Mapping[str, Any]) -> str:
@@ -99,8 +102,8 @@ def as_table(result: Mapping[str, Any]) -> str:
     return "\n\n".join(
         [
             "# Test accuracy",
-            f"Percent, with seconds of training on {jobs.hardware()}. A range is that of three seeds, "
-            "after their mean.",
+            f"Percent, with seconds of training on {result['hardware']}. A score with no time is from another "
+            "machine. A range is that of three seeds, after their mean.",
             table(["Preset", "Network, augmentation", "Epochs", "Published", "Target", *VARIANTS], rows, 11),
             "The published figures use their authors' own recipes. Nøkland's 7×240 and 100×240 are quoted second-hand. "
             "Each recipe was tuned for DFA with an aligned B, and the other columns reuse it. "

@@ -9,8 +9,7 @@ from dfa.basics.parts import LINE, ceil_div, round_up
 from dfa.devices import profile
 from dfa.devices.memory import View
 from dfa.devices.ops import RUN_GROUP, AddWinners, FinishWinners, Matmul, Op, Optimize, Role
-from dfa.graph import Node
-from dfa.graph.rewriting import beneath
+from dfa.graph import Node, strides
 from dfa.lowering.builder import Builder
 from dfa.lowering.matmuls import left_matrix, right_matrix
 from dfa.lowering.memory import packed, padded
@@ -26,7 +25,7 @@ class _Ending(NamedTuple):
 def total(builder: Builder, node: Node) -> View:
     """A whole matrix of each sample is summed as one long row, which would make very many panels."""
     columns = node.shape[1]
-    is_long_row = node.primitive == "sum_rows" and beneath(node.inputs[0]).shape[-1:] < (columns,)
+    is_long_row = node.primitive == "sum_rows" and strides.viewed(node.inputs[0])[0].shape[-1:] < (columns,)
     out = builder.out(node, panels=padded(columns) if is_long_row else builder.context.panels(columns))
     _add_up(builder, node, _Ending(out, None, lambda: out))
     return out
