@@ -61,6 +61,8 @@ INLINE void run_entry(const Memory *memory, global const Entry *entry, int step,
     case UNPOOL: DO(Unpool, FOR_CELLS FOR_CHANNELS unpool_cell(memory, op, step, image, y, x, c))
     case ADD_WINNERS: DO(AddWinners, add_winners(memory, op, step))
     case SPREAD_WINNERS: DO(SpreadWinners, spread_winners(memory, op, step))
+    case WINOGRAD_WEIGHTS: DO(WinogradWeights, winograd_weights(memory, op, step))
+    case WINOGRAD: DO(Winograd, winograd(memory, op, step))
     case FINISH_WINNERS: DO(FinishWinners, finish_winners(memory, op, step))
 #endif
     case TRANSPOSE:

@@ -41,6 +41,12 @@ def footprint(record, step, tables, states, width):
             last = [(np.array([r.last_a]), r.rows), (np.array([r.last_b]), r.columns)] if r.has_last_term else []
             read = [(a, 1), *rows(r.b, r.depth, r.columns), *rows(r.start, r.rows, r.columns), *last]
             return read, ending(r.ending, r.rows, r.columns)
+        case records.WinogradWeights():
+            return rows(r.weights, 9 * r.channels, r.columns) + rows(r.bias, 1, r.columns), rows(r.out, 1, 1)
+        case records.Winograd():
+            corners, taps = tables[r.a_rows :][: 4 * r.squares], tables[r.a_depths :][: 9 * r.channels]
+            read = [(first(r.a) + np.add.outer(corners, taps).ravel(), 1), *rows(r.weights, 1, 1)]
+            return read, ending(r.ending, 4 * r.squares, r.columns) + rows(r.inputs, 1, 1) + rows(r.sums, 1, 1)
         case records.Gather():
             return [], padded(r.out, r.columns, r.rows) if r.turned else rows(r.out, r.rows, r.columns)
         case records.GatherImages():

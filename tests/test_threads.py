@@ -55,7 +55,7 @@ def worker_for(words, batch, threads, rule="dfa", blank_pixels=False, **schedule
 @given(
     first=st.sampled_from(
         [[], [], [], ["conv13x3", "pool2", "conv5x3", "conv9x3", "pool2"], ["tokens6x8", "attention2"], ["twoconv5"]]
-        + [["transformer96h6"], ["resconv9x3+batchnorm", "avgpool2"]]
+        + [["transformer96h6"], ["resconv9x3+batchnorm", "avgpool2"], ["conv33x3", "conv20x3", "resconv35x3"]]
     ),
     hidden=st.lists(st.sampled_from([9, 50, 100, 240, 400, "residual70", "res70"]), min_size=1, max_size=3),
     batch=st.sampled_from([1, 7, 32, 70]),
@@ -113,7 +113,7 @@ def test_real_teams_give_the_bits_of_one_thread(threads):
         flags | {"layers": [500, 240, 240]},
         flags | {"layers": [500, 240], "rule": "backprop", "micro_batches": 2, "dropout": 0.1},
         flags | {"layers": [64] * 9, "delay": 2},
-        flags | {"layers": "conv16x3,pool2,conv40x3,pool2,100", "rule": "backprop"},
+        flags | {"layers": "conv36x3,pool2,conv40x3,pool2,100", "rule": "backprop"},
         flags | {"layers": "resconv8x3s2+batchnorm,transformer48h6,res60", "batch_size": 4, "steps": 6, "epochs": None},
     ]
     teams = [

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from dfa.basics.parts import LINE, ceil_div, even_parts, round_up, row_stride
 from dfa.devices.memory import Arena, View
-from dfa.devices.opencl import records
+from dfa.devices.opencl import cpu_winograd, records
 from dfa.devices.opencl.cpu_pairs import paired_left, paired_right
 from dfa.devices.opencl.cpu_shape import CpuShape
 from dfa.devices.opencl.encoder import Encoder
@@ -46,6 +46,7 @@ class Blocker:
             for thread in range(shape.threads)
             for turned in (False, True)
         }
+        self._transforming = [arena.matrix(1, [cpu_winograd.ROOM]) for _ in self._scratch]
         # For bf16: the same for a left-hand matrix in pairs, and room for a right-hand one.
         words = max(_GATHERED_BLOCKS * left_block, TILE_ROWS * (widest + 8 * LINE))
         self._paired_left = {key: arena.matrix(1, [words]) for key in self._gathering if rounds}
@@ -66,6 +67,10 @@ class Blocker:
             if isinstance(record, records.Score | records.Attention):
                 record = record._replace(room=Operand.of(self._scratch[thread]))
             yield Chunk((0, 0, 0), [record])
+            return
+        if cpu_winograd.suits(op, self._shape):
+            made = cpu_winograd.winograd_records(op, self._transforming[thread], self._encoder, self._shape)
+            yield Chunk((0, 0, 0), list(made))
             return
         panels = [strip.columns for strip in op.panelled.strips()]
         only_sums = op.role == Role.GRADIENT and not op.finish and not op.last_term

@@ -6,6 +6,7 @@ Plans follow from these, not from timings, so they repeat. `python -m dfa.bench 
 from dfa.basics.parts import LINE, ceil_div
 from dfa.devices.opencl import records
 from dfa.devices.opencl.cpu_shape import CpuShape
+from dfa.devices.opencl.cpu_winograd import POINTS
 from dfa.devices.opencl.records import Finish, Record
 
 SIGNAL_CYCLES = 400
@@ -17,6 +18,8 @@ _FINISH_CYCLES, _STATE_CYCLES = 2, 6
 """For a vector of sums, and for each of the optimizer's states."""
 _GATHER_CYCLES, _TRANSPOSE_CYCLES, _SCORE_CYCLES, _ENTRY_CYCLES = 3, 4, 40, 2
 """For a vector. Scoring has a sample to a lane."""
+_TRANSFORM_CYCLES = 30
+"""For a vector of Winograd's squares or kernels."""
 
 
 def cycles(record: Record, shape: CpuShape, states: int) -> float:
@@ -34,6 +37,11 @@ def _work(record: Record, shape: CpuShape, states: int) -> float:
             term = (rows - lone_rows) * max(across, 1.25) / 2 + lone_rows * max(across / 2, _LATENCY)
             finish = _FINISH_CYCLES + (states * _STATE_CYCLES if ending.finish == Finish.OPTIMIZE else 0)
             return depth * term + rows * across * finish
+        case records.WinogradWeights(channels, columns):
+            return channels * vectors(columns) * _TRANSFORM_CYCLES
+        case records.Winograd(squares, columns, channels):
+            transforms = (vectors(channels) + vectors(columns)) * _TRANSFORM_CYCLES
+            return squares * (POINTS * channels * vectors(columns) / 2 + transforms)
         case records.Gather(rows, columns):
             return rows * vectors(columns) * (_GATHER_CYCLES + (_TRANSPOSE_CYCLES if record.turned else 0))
         case records.Transpose(rows, columns) | records.Pair(rows, columns):

@@ -16,6 +16,7 @@ import numpy as np
 
 from dfa.basics.parts import LINE, even_parts, round_up
 from dfa.devices.memory import Arena, Matrix, View
+from dfa.devices.opencl import cpu_winograd
 from dfa.devices.opencl.cpu_crews import ROW_UNIT, Crew, Left, best_crews, loads_of, members_of
 from dfa.devices.opencl.cpu_shape import CpuShape
 from dfa.devices.ops import (
@@ -158,6 +159,8 @@ class Sharing:
         for op in ops:
             if not changes_hands or batch < shape.profile.handed_on_from:
                 yield op
+            elif isinstance(op, Matmul) and cpu_winograd.suits(op, shape):
+                yield op
             elif isinstance(op, Matmul) and op.role == Role.FORWARD and op.out.shape[0] == batch:
                 yield from (op.cut(share, None) for share in shares)
             elif isinstance(op, RowOp) and not isinstance(op, Gather) and len(op.samples) == batch:
@@ -173,6 +176,11 @@ class Sharing:
                 self.tasks += [Task(thread, [(place, part)]) for part in parts]
             return
         was_open, self._open = self._open, {}
+        if cpu_winograd.suits(op, self._shape):  # by rows, or each thread would transform all the inputs
+            threads = sum(len(members) for _, members in self._crews(op))
+            shares = even_parts(range(op.out.shape[0]), min(threads, self._shape.threads), cpu_winograd.row_unit(op))
+            self.tasks += [Task(self._thread(turn), [(place, op.cut(rows, None))]) for turn, rows in enumerate(shares)]
+            return
         for columns, members in self._crews(op):
             whole = op.cut(None, columns)
             work = math.prod(whole.a.shape) * round_up(len(columns), LINE) * _SHARES_IN_A_THREADS_WORK

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from dfa.devices.opencl.cpu_shape import CpuShape
+from dfa.devices.opencl.cpu_winograd import SQUARES
 from dfa.devices.opencl.source import instance, kernel_text
 
 
@@ -13,10 +14,10 @@ def cpu_text(shape: CpuShape, rounds: bool) -> str:
     if shape.skips_zeros:
         parts += [kernel_text("cpu_zeros.cl"), *_bands(shape), kernel_text("cpu_sparse.cl")]
     parts.append(kernel_text("cpu_pooled.cl", "cpu_spread.cl"))
-    attention = ["#if TENSORS", kernel_text("cpu_attention.cl"), "#endif"]
-    return "\n".join(
-        [*parts, kernel_text("cpu_rows.cl"), *attention, kernel_text("cpu_team.cl", "cpu_mail.cl", "cpu.cl")]
-    )
+    parts += [kernel_text("cpu_rows.cl"), "#if TENSORS || IMAGES", kernel_text("cpu_small_product.cl"), "#endif"]
+    parts += ["#if TENSORS", kernel_text("cpu_attention.cl"), "#endif"]
+    parts += ["#if IMAGES", instance(kernel_text("cpu_winograd.cl"), {"SQUARES": SQUARES}), "#endif"]
+    return "\n".join([*parts, kernel_text("cpu_team.cl", "cpu_mail.cl", "cpu.cl")])
 
 
 def _panels(shape: CpuShape, rounds: bool) -> Iterator[str]:

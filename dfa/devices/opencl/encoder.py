@@ -77,7 +77,7 @@ class Encoder:
                 return self._add_winners(op)
             case ops.FinishWinners(out, sums, patches, finish):
                 places = self.tables.find(runs, patches)[1] + out.rows.start
-                return records.FinishWinners(*out.shape, places, self._ending(out, finish), of(sums))
+                return records.FinishWinners(*out.shape, places, self.ending(out, finish), of(sums))
             case ops.SpreadWinners(out, room, delta, winners, weights, window, pooling):
                 picture = Picture.of(pooling._replace(frame=Frame(window.padded, step=window.stride)))
                 sizes = len(op.samples), len(delta.columns), *window.kernel, *window.padding
@@ -95,16 +95,15 @@ class Encoder:
         return _tensor_record(op)
 
     def matmul(self, op: ops.Matmul) -> records.Matmul:
-        first_row, first_column = self.tables.find(offsets, op.a.matrix)
-        rows, columns = first_row + op.a.rows.start, first_column + op.a.columns.start
+        a, a_rows, a_depths = self.left(op.a)
         last_a, last_b = (of(view).offset for view in op.last_term or (None, None))
         return records.Matmul(
             *op.out.shape,
             depth=op.a.shape[1],
-            ending=self._ending(op.out, op.finish),
-            a=_through_tables(op.a),
-            a_rows=columns if op.a.transposed else rows,
-            a_depths=rows if op.a.transposed else columns,
+            ending=self.ending(op.out, op.finish),
+            a=a,
+            a_rows=a_rows,
+            a_depths=a_depths,
             b=of(op.b),
             start=of(op.start)._replace(stride=0) if op.start and len(op.start.rows) == 1 else of(op.start),
             paired=op.rounded,
@@ -113,11 +112,17 @@ class Encoder:
             last_b=last_b,
         )
 
+    def left(self, a: View) -> tuple[Operand, int, int]:
+        """A left-hand matrix, with where the offsets of its rows and of its terms start in the tables."""
+        first_row, first_column = self.tables.find(offsets, a.matrix)
+        rows, columns = first_row + a.rows.start, first_column + a.columns.start
+        return (_through_tables(a), columns, rows) if a.transposed else (_through_tables(a), rows, columns)
+
     def gather(self, op: ops.Gather) -> records.Gather:
         first, length = op.scaling.columns.start, len(op.scaling.matrix.whole.columns)
         return records.Gather(*op.out.shape, op.samples.start, first, length, of(op.out), of(op.scaling))
 
-    def _ending(self, out: View, finish: ops.Epilogue | None) -> Ending:
+    def ending(self, out: View, finish: ops.Epilogue | None) -> Ending:
         match finish:
             case ops.Activate(formula, slope):
                 how = Finish.ACTIVATE_WITH_SLOPE if slope else Finish.ACTIVATE

@@ -105,6 +105,38 @@ class Sparse(NamedTuple):
     """Whether it also does the next head's matmuls, while their weights are in its registers."""
 
 
+class WinogradWeights(NamedTuple):
+    """Transforms one panel of 3×3 kernels."""
+
+    channels: int
+    columns: int
+    first_column: int
+    """Among the transformed weights."""
+    out: Operand
+    weights: Operand
+    bias: Operand
+
+
+class Winograd(NamedTuple):
+    """A matmul of 3×3 patches, by squares of 2×2 outputs."""
+
+    squares: int
+    columns: int
+    channels: int
+    image_width: int
+    vector_starts: int
+    vectors: int
+    """Where the tables list the channels at which a pixel's vectors start, and how many there are."""
+    ending: Ending
+    a: Operand
+    a_rows: int
+    a_depths: int
+    weights: Operand
+    inputs: Operand
+    sums: Operand
+    """These three are transformed, and lie in the thread's room."""
+
+
 class Gather(NamedTuple):
     rows: int
     columns: int
@@ -365,6 +397,8 @@ Record = (
     | FinishWinners
     | SpreadWinners
     | Attention
+    | WinogradWeights
+    | Winograd
     | Transpose
     | Pair
     | Exchange
