@@ -63,6 +63,8 @@ INLINE void run_entry(const Memory *memory, global const Entry *entry, int step,
     case SPREAD_WINNERS: DO(SpreadWinners, spread_winners(memory, op, step))
     case WINOGRAD_WEIGHTS: DO(WinogradWeights, winograd_weights(memory, op, step))
     case WINOGRAD: DO(Winograd, winograd(memory, op, step))
+    case WINOGRAD_GRADIENT: DO(WinogradGradient, winograd_gradient(memory, op, step))
+    case WINOGRAD_TOTALS: DO(WinogradTotals, winograd_totals(memory, op, step))
     case FINISH_WINNERS: DO(FinishWinners, finish_winners(memory, op, step))
 #endif
     case TRANSPOSE:

@@ -54,13 +54,13 @@ INLINE void transform_row(global const real *first, global const real *second, c
 // The number of a square's first output.
 INLINE int corner_of(int square, int width) { return 2 * square + 2 * square / width * width; }
 
-APART void transform_inputs(const Memory *memory, RECORD(Winograd) op, int step, int first, int count) {
-  global const int *corners = memory->tables + op->a_rows, *taps = memory->tables + op->a_depths;
+APART void transform_inputs(const Memory *memory, RECORD(Squares) op, int step, int first, int count) {
+  global const int *corners = memory->tables + op->corners, *taps = memory->tables + op->taps;
   global const int *starts = memory->tables + op->vector_starts;
-  global const real *images = locate(memory, op->a, step);
-  global real *row = locate(memory, op->inputs, step);
-  const long pixel = taps[1] - taps[0], line = taps[3] - taps[0], stride = op->inputs.stride;
-  const long point = SQUARES * stride, vectors = op->vectors;
+  global const real *images = locate(memory, op->images, step);
+  global real *row = locate(memory, op->transformed, step);
+  const long pixel = taps[1] - taps[0], line = taps[3] - taps[0], stride = op->transformed.stride;
+  const long point = op->point_rows * stride, vectors = op->vectors;
   ROLLED for (int square = first; square < first + count; square++, row += stride) {
     global const real *corner = images + corners[corner_of(square, op->image_width)];
     ROLLED for (long v = 0; v < vectors; v++) {  // a vector's spare lanes are overwritten by the next
@@ -77,7 +77,7 @@ APART void transform_inputs(const Memory *memory, RECORD(Winograd) op, int step,
 APART void finish_squares(const Memory *memory, RECORD(Winograd) op, int step, int first, int count, long column,
                           global const real *bias) {
   const Ending ending = op->ending;
-  const int width = op->image_width, columns = min(op->columns - column, (long)TWO_VECTORS);
+  const int width = op->inputs.image_width, columns = min(op->columns - column, (long)TWO_VECTORS);
   global const real *sums = locate(memory, op->sums, step);
   global real *out = locate(memory, ending.out, step) + column;
   global real *side = ending.side.slots ? locate(memory, ending.side, step) + column : out;
@@ -87,7 +87,7 @@ APART void finish_squares(const Memory *memory, RECORD(Winograd) op, int step, i
       vec left[4], right[4], results[4];
       FOR_FOUR(y) {
         vec row[4];
-        FOR_FOUR(x) row[x] = load(sums + (4 * y + x) * SQUARES * TWO_VECTORS + c);
+        FOR_FOUR(x) row[x] = load(sums + (4 * y + x) * SUMMED_ROWS * TWO_VECTORS + c);
         left[y] = row[0] + row[1] + row[2];
         right[y] = row[1] - row[2] - row[3];
       }
@@ -105,17 +105,19 @@ APART void finish_squares(const Memory *memory, RECORD(Winograd) op, int step, i
 }
 
 APART void winograd(const Memory *memory, RECORD(Winograd) op, int step) {
-  const long channels = op->channels, stride = op->inputs.stride, point = point_size(channels);
-  global real *inputs = locate(memory, op->inputs, step), *sums = locate(memory, op->sums, step);
-  ROLLED for (int first = 0; first < op->squares; first += SQUARES) {
-    const int count = min(SQUARES, (int)op->squares - first);
+  const Squares in = op->inputs;
+  const long stride = in.transformed.stride, point = point_size(in.channels);
+  global real *inputs = locate(memory, in.transformed, step), *sums = locate(memory, op->sums, step);
+  ROLLED for (int first = 0; first < in.squares; first += in.block) {
+    const int count = min(in.block, in.squares - first);
     global const real *weights = locate(memory, op->weights, step);
-    transform_inputs(memory, op, step, first, count);
+    transform_inputs(memory, &op->inputs, step, first, count);
     ROLLED for (long column = 0; column < op->columns; column += TWO_VECTORS, weights += POINTS * point) {
       ROLLED for (int p = 0; p < POINTS; p++)
-        small_product(sums + p * SQUARES * TWO_VECTORS, TWO_VECTORS, (Numbers){inputs + p * SQUARES * stride, stride, 1},
-                      weights + p * point, TWO_VECTORS, count, channels, false);
-      finish_squares(memory, op, step, first, count, column, weights + channels * TWO_VECTORS);
+        small_product(sums + p * SUMMED_ROWS * TWO_VECTORS, TWO_VECTORS,
+                      (Numbers){inputs + p * in.point_rows * stride, stride, 1}, weights + p * point, TWO_VECTORS, count,
+                      in.channels, false);
+      finish_squares(memory, op, step, first, count, column, weights + in.channels * TWO_VECTORS);
     }
   }
 }

@@ -43,10 +43,18 @@ def footprint(record, step, tables, states, width):
             return read, ending(r.ending, r.rows, r.columns)
         case records.WinogradWeights():
             return rows(r.weights, 9 * r.channels, r.columns) + rows(r.bias, 1, r.columns), rows(r.out, 1, 1)
-        case records.Winograd():
-            corners, taps = tables[r.a_rows :][: 4 * r.squares], tables[r.a_depths :][: 9 * r.channels]
-            read = [(first(r.a) + np.add.outer(corners, taps).ravel(), 1), *rows(r.weights, 1, 1)]
-            return read, ending(r.ending, 4 * r.squares, r.columns) + rows(r.inputs, 1, 1) + rows(r.sums, 1, 1)
+        case records.Winograd() | records.WinogradGradient():
+            s = r.inputs
+            corners, taps = tables[s.corners :][: 4 * s.squares], tables[s.taps :][: 9 * s.channels]
+            read = [(first(s.images) + np.add.outer(corners, taps).ravel(), 1)]
+            room = rows(s.transformed, 1, 1) + rows(r.sums, 1, 1)
+            if isinstance(r, records.Winograd):
+                return read + rows(r.weights, 1, 1), room + ending(r.ending, 4 * s.squares, r.columns)
+            return read + rows(r.delta, 4 * s.squares, r.columns), room + rows(r.totals, 1, 1)
+        case records.WinogradTotals():
+            if r.starts:
+                return rows(r.ending.out, r.rows, r.columns), rows(r.totals, 1, 1)
+            return rows(r.totals, 1, 1), ending(r.ending, r.rows, r.columns)
         case records.Gather():
             return [], padded(r.out, r.columns, r.rows) if r.turned else rows(r.out, r.rows, r.columns)
         case records.GatherImages():

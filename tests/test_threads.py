@@ -41,14 +41,15 @@ def check(worker, table, grain=1):
 
 
 def worker_for(words, batch, threads, rule="dfa", blank_pixels=False, **schedule):
-    network = build_network((6, 4, 3), words, 5, ["relu"])
+    network = build_network((8, 6, 3) if words[0] == "conv33x3" else (6, 4, 3), words, 5, ["relu"])
     formulas = Formulas(
         activations=[network.layers[0].formula] if str(words[0]).isdecimal() else [], images=True, for_tensors=True
     )
     device = CpuDevice(runtime.find_devices()[0], formulas, "float32", threads, only_plans=True)
     learning = Learning([0.1] * len(network.layers), dropout=0.1)
     job = Job(Schedule(network, place(network, 1), batch, rule, **schedule), 9 * batch, learning)
-    return Worker(World(), device, [job._replace(late_offsets=np.ones(72) if blank_pixels else None)], np.ones((2, 72)))
+    job = job._replace(late_offsets=np.ones(network.inputs) if blank_pixels else None)
+    return Worker(World(), device, [job], np.ones((2, network.inputs)))
 
 
 @settings(max_examples=25)

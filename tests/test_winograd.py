@@ -18,21 +18,22 @@ def save_images(height, width, channels):
 
 @settings(max_examples=6)
 @given(st.integers(2, 6), st.integers(2, 6), st.integers(32, 50), st.integers(32, 70), st.integers(0, 2))
-@example(2, 2, 600, 130, 1)  # the transformed weights do not fit their room at once
+@example(3, 4, 600, 130, 1)  # the transformed weights do not fit their room at once
+@example(9, 9, 32, 32, 1)  # nor do an image's squares
 def test_it_trains_as_numpy_does(down, across, channels, filters, padding):
     save_images(2 * (down + 1 - padding), 2 * (across + 1 - padding), channels)
     flags = FLAGS | {"layers": f"conv{filters}x3p{padding},conv33x3,conv5x3,pool2", "rule": "backprop"}
-    made, records = [], cpu_winograd.winograd_records
+    made, records = [], cpu_winograd.Winograd.encode
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cpu_winograd, "winograd_records", lambda *given: made.append(1) or records(*given))
+        patch.setattr(cpu_winograd.Winograd, "encode", lambda *given: made.append(1) or records(*given))
         ours = tensors(train_here(**flags, device="opencl:cpu"))
     assert made
     assert_close(ours, tensors(train_here(**flags, device="numpy")), 2e-4)
 
 
 def test_its_bits_do_not_depend_on_slices_or_micro_batches():
-    save_images(4, 6, 3)
-    flags = FLAGS | {"layers": "conv70x3,conv50x3,pool2"}
+    save_images(8, 6, 3)
+    flags = FLAGS | {"layers": "conv70x3,conv50x3,conv3x3,pool2"}
     runs = [flags | {"placement": "balanced"}, flags | {"micro_batches": 2}]
     for folder in train_many(6, runs):
         assert_identical(tensors(folder), tensors(train_here(**flags)))

@@ -46,7 +46,9 @@ class Blocker:
             for thread in range(shape.threads)
             for turned in (False, True)
         }
-        self._transforming = [arena.matrix(1, [cpu_winograd.ROOM]) for _ in self._scratch]
+        self._winograd = [
+            cpu_winograd.Winograd(arena.matrix(1, [cpu_winograd.ROOM]), encoder, shape) for _ in self._scratch
+        ]
         # For bf16: the same for a left-hand matrix in pairs, and room for a right-hand one.
         words = max(_GATHERED_BLOCKS * left_block, TILE_ROWS * (widest + 8 * LINE))
         self._paired_left = {key: arena.matrix(1, [words]) for key in self._gathering if rounds}
@@ -69,8 +71,7 @@ class Blocker:
             yield Chunk((0, 0, 0), [record])
             return
         if cpu_winograd.suits(op, self._shape):
-            made = cpu_winograd.winograd_records(op, self._transforming[thread], self._encoder, self._shape)
-            yield Chunk((0, 0, 0), list(made))
+            yield Chunk((0, 0, 0), list(self._winograd[thread].encode(op)))
             return
         panels = [strip.columns for strip in op.panelled.strips()]
         only_sums = op.role == Role.GRADIENT and not op.finish and not op.last_term

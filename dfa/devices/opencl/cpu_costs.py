@@ -39,9 +39,11 @@ def _work(record: Record, shape: CpuShape, states: int) -> float:
             return depth * term + rows * across * finish
         case records.WinogradWeights(channels, columns):
             return channels * vectors(columns) * _TRANSFORM_CYCLES
-        case records.Winograd(squares, columns, channels):
-            transforms = (vectors(channels) + vectors(columns)) * _TRANSFORM_CYCLES
-            return squares * (POINTS * channels * vectors(columns) / 2 + transforms)
+        case records.Winograd(inputs, columns) | records.WinogradGradient(inputs, columns):
+            transforms = (vectors(inputs.channels) + vectors(columns)) * _TRANSFORM_CYCLES
+            return inputs.squares * (POINTS * inputs.channels * vectors(columns) / 2 + transforms)
+        case records.WinogradTotals(rows, columns):
+            return rows * vectors(columns) * (_FINISH_CYCLES + states * _STATE_CYCLES)
         case records.Gather(rows, columns):
             return rows * vectors(columns) * (_GATHER_CYCLES + (_TRANSPOSE_CYCLES if record.turned else 0))
         case records.Transpose(rows, columns) | records.Pair(rows, columns):

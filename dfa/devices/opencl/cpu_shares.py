@@ -157,9 +157,8 @@ class Sharing:
         parts = min(_MOST_PARTS, shape.profile.handed_on_from // shape.width)
         shares = even_parts(range(batch), parts, shape.width)
         for op in ops:
-            if not changes_hands or batch < shape.profile.handed_on_from:
-                yield op
-            elif isinstance(op, Matmul) and cpu_winograd.suits(op, shape):
+            stays_whole = isinstance(op, Matmul) and cpu_winograd.suits(op, shape)
+            if stays_whole or not changes_hands or batch < shape.profile.handed_on_from:
                 yield op
             elif isinstance(op, Matmul) and op.role == Role.FORWARD and op.out.shape[0] == batch:
                 yield from (op.cut(share, None) for share in shares)
@@ -176,10 +175,9 @@ class Sharing:
                 self.tasks += [Task(thread, [(place, part)]) for part in parts]
             return
         was_open, self._open = self._open, {}
-        if cpu_winograd.suits(op, self._shape):  # by rows, or each thread would transform all the inputs
-            threads = sum(len(members) for _, members in self._crews(op))
-            shares = even_parts(range(op.out.shape[0]), min(threads, self._shape.threads), cpu_winograd.row_unit(op))
-            self.tasks += [Task(self._thread(turn), [(place, op.cut(rows, None))]) for turn, rows in enumerate(shares)]
+        if cpu_winograd.suits(op, self._shape):
+            shares = _winograd_parts(op, members_of(self._crews(op)), self._shape)
+            self.tasks += [Task(self._thread(turn), [(place, part)]) for turn, part in enumerate(shares)]
             return
         for columns, members in self._crews(op):
             whole = op.cut(None, columns)
@@ -276,6 +274,14 @@ def _parts(op: Op, shape: CpuShape, crew: int) -> list[list[Op]]:
             shares = even_parts(range(len(op.samples)), threads, unit)
             return [[op.part(share)] for share in shares] if len(shares) > 1 else [[op]]
     return [[op]]
+
+
+def _winograd_parts(op: Matmul, threads: int, shape: CpuShape) -> list[Matmul]:
+    """By rows as far as they go, since threads that share rows each transform the same inputs."""
+    (height, width), unit = op.out.shape, cpu_winograd.row_unit(op, shape)
+    rows = even_parts(range(height), threads, unit)
+    columns = even_parts(range(width), threads // len(rows), max(LINE, 2 * shape.width))
+    return [op.cut(some, across) for some in rows for across in columns]
 
 
 def _may_follow(first: Matmul, second: Matmul) -> bool:

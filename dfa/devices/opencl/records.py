@@ -117,24 +117,56 @@ class WinogradWeights(NamedTuple):
     bias: Operand
 
 
-class Winograd(NamedTuple):
-    """A matmul of 3×3 patches, by squares of 2×2 outputs."""
+class Squares(NamedTuple):
+    """A matrix of 3×3 patches, taken by squares of 2×2 outputs."""
 
     squares: int
-    columns: int
     channels: int
+    block: int
+    """The most squares that are transformed at one go."""
+    point_rows: int
+    """From one point's to the next's. It is odd, so that the points do not compete for a cache set."""
     image_width: int
     vector_starts: int
     vectors: int
     """Where the tables list the channels at which a pixel's vectors start, and how many there are."""
+    images: Operand
+    corners: int
+    taps: int
+    """As a matmul's `a`, `a_rows` and `a_depths`."""
+    transformed: Operand
+
+
+class Winograd(NamedTuple):
+    inputs: Squares
+    columns: int
     ending: Ending
-    a: Operand
-    a_rows: int
-    a_depths: int
     weights: Operand
-    inputs: Operand
     sums: Operand
-    """These three are transformed, and lie in the thread's room."""
+    """These two are transformed, and lie in the thread's room."""
+
+
+class WinogradGradient(NamedTuple):
+    inputs: Squares
+    columns: int
+    image_squares: int
+    delta: Operand
+    changes: Operand
+    """The transformed δ."""
+    sums: Operand
+    totals: Operand
+    """The gradient so far. These three lie in the thread's room."""
+
+
+class WinogradTotals(NamedTuple):
+    """Ends one panel of a gradient's totals. Or it `starts` them, from the ending's `out` if it has one."""
+
+    rows: int
+    columns: int
+    first_column: int
+    starts: bool
+    ending: Ending
+    totals: Operand
 
 
 class Gather(NamedTuple):
@@ -399,6 +431,8 @@ Record = (
     | Attention
     | WinogradWeights
     | Winograd
+    | WinogradGradient
+    | WinogradTotals
     | Transpose
     | Pair
     | Exchange
@@ -485,7 +519,7 @@ DECLARATIONS = "\n".join(
     [
         "enum { " + ", ".join(c_name(kind).upper() for kind in KINDS) + " };",
         "enum { " + ", ".join(f"{member.name} = {member.value}" for member in Finish) + " };",
-        *map(_struct, [Operand, Input, Picture, Ending, *KINDS]),
+        *map(_struct, [Operand, Input, Picture, Ending, Squares, *KINDS]),
         f"typedef struct {{ long kind, lag, record[{ENTRY_LENGTH - 2}]; }} Entry;",
         "typedef struct { int " + ", ".join(LAUNCH_FIELDS) + "; } Launch;",
     ]
