@@ -46,7 +46,11 @@ for part in "$@"; do
     depth) bench depth --text "$TEXT" --cifar10 "$cifar10" --fashion-mnist "${FASHION_MNIST:-fashion-mnist}" ;;
     interfaces) bench interfaces --mnist "$mnist" ${TABLES:+--tables "$TABLES"} ;;
     gestures) bench gestures --data "$GESTURES/gestures-train.csv.gz" --test-data "$GESTURES/gestures-test.csv.gz" ;;
-    blocks | tensor | plans | startup) bench "$part" ;;
+    blocks)
+      bench blocks
+      bench speedup --name speedup-transformer --preset shakespeare --data "$TEXT" --steps 60 --validation 0.01 --rule dfa --ranks 2 --micro-batches 4 --delay 1 --repeats 2
+      ;;
+    tensor | plans | startup) bench "$part" ;;
     stability) bench stability --mnist "$mnist" ;;
     *) echo "error: there is no part named $part" >&2 && exit 2 ;;
   esac

@@ -55,6 +55,8 @@ elif sys.argv[1] == "attention":
     cases = [
         (CpuDevice(found, formulas, "float32", 1), build_network((3, 4), ["transformer4h2"], 3, ["tanh"]), "local")
     ]
+elif sys.argv[1] == "winograd":
+    cases = [(CpuDevice(found, formulas, "float32", 1), build_network((8, 6, 9), ["conv3x3"], 3, ["tanh"]), "dfa")]
 elif sys.argv[1] == "cpu":
     cases = [(CpuDevice(found, formulas, "float32", 1), dense, rule) for rule in ("dfa", "backprop")]
     cases.append((cases[0][0], build_network((4, 5, 4), ["conv2x3", "pool2"], 3, ["tanh"]), "dfa"))
@@ -62,7 +64,7 @@ elif sys.argv[1] == "cpu":
 else:
     cases = [(GpuDevice(found, formulas, "float32", Gpu(132, 64, 1000)), dense, "backprop")]
     cases.append((GpuDevice(found, formulas, "float32", Gpu(2, 64, 1000)), dense, "dfa"))
-if sys.argv[1] not in ("bf16", "attention"):
+if sys.argv[1] not in ("bf16", "attention", "winograd"):
     cases.append((cases[0][0], build_network((5, 7, 1), ["conv3x3", "pool2", "conv2x3s2", 4], 3, ["tanh"]), "backprop"))
 for device, network, rule in cases:
     expected = trained(NumpyDevice(formulas, "bf16" if device.rounds else "float32", 1), network, rule)

@@ -28,7 +28,7 @@ pytestmark = pytest.mark.system
 
 @pytest.mark.parametrize(
     ("kernels", "vectors"),
-    [("gpu", "16"), ("cpu", "16"), ("bf16", "16"), ("attention", "16"), ("sparse", "32"), ("sparse", "64")],
+    [*((name, "16") for name in ("gpu", "cpu", "bf16", "attention", "winograd")), ("sparse", "32"), ("sparse", "64")],
 )
 def test_no_races_or_stray_accesses_under_oclgrind(kernels, vectors):
     env = {"DFA_VECTOR_BYTES": vectors}
@@ -52,6 +52,7 @@ def test_narrower_vectors(blobs, vectors):
         {"data": "images.npz", "layers": "150", "batch_size": 70, "activation": "tanh"},
         {"data": "images.npz", "layers": "conv13x3,pool2,conv5x3,pool2", "activation": "tanh"},
         {"data": "images.npz", "layers": "resconv6x3s2+norm,transformer10h2,avgpool", "activation": "tanh"},
+        {"data": "images.npz", "layers": "conv19x2p0,conv17x3,conv3x3,pool2", "activation": "tanh", "rule": "backprop"},
         {"data": "text.txt", "task": "language", "context": 37, "layers": "transformer10h2", "activation": "tanh"},
     ]
     configurations = [flags | {"epochs": 2, "optimizer": "momentum"} for flags in configurations]

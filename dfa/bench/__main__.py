@@ -109,7 +109,9 @@ def speedup(arguments: list[str]) -> None:
     schedules = [(count, 0) for count in (1, *_take(given, "micro_batches", integer(1, 256)))]
     schedules += [(1, delay) for delay in _take(given, "delay", integer(0, 1024))]
     repeats, launcher, out, name = _take(given, "repeats", integer(1))[0], *map(given.pop, ["launcher", "out", "name"])
-    settings = {"epochs": 3} | chosen(given)
+    settings = chosen(given)
+    if not settings.get("steps"):
+        settings.setdefault("epochs", 3)
     plans = [
         Plan(count, rule, micro_batches, delay, str(settings.get("placement", "paper")))
         for rule, (micro_batches, delay), count in product(rules, dict.fromkeys(schedules), ranks)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from dfa.basics import machine
 from dfa.bench import jobs
 from dfa.bench.forecast import Forecaster, Plan, Wires
@@ -34,7 +36,8 @@ def measure(given: Mapping[str, Any], plans: Sequence[Plan], repeats: int, launc
         forecaster.forget_timings()
         for plan, count in runs:
             summary, metrics = jobs.train({**given, **plan.settings(), "threads": count}, plan.ranks, launcher)
-            step = min(epoch["train_seconds"] for epoch in metrics) / metrics[0]["steps"]
+            steps = np.diff([0, *(epoch["steps"] for epoch in metrics)]).tolist()
+            step = min(epoch["train_seconds"] / taken for epoch, taken in zip(metrics, steps, strict=True))
             crowded = plan.ranks * summary["threads"] > summary["cores"] * summary["hosts"]
             row = rows.setdefault((plan, count), plan._asdict() | {"schedule": schedule_name(plan), "step": step})
             if step <= row["step"]:
