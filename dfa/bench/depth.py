@@ -61,9 +61,12 @@ def fashion(sources: Mapping[str, str]) -> Rows:
 
 
 def cifar10(sources: Mapping[str, str]) -> Rows:
-    variants = {name: _ON_IMAGES[name] for name in ("Backprop", _ALIGNED, "Local")}
-    hidden = len(jobs.hidden_layers("cifar10-resnet"))
-    variants[_FROZEN] = {"rule": frozen_middle(hidden)}
+    variants: dict[str, dict[str, Any]] = {
+        "Backprop, `--lr 0.002`": {"rule": "backprop", "lr": 0.002},
+        "Local, `--lr 0.002`": {"rule": "local", "lr": 0.002},
+        _ALIGNED: {},
+        _FROZEN: {"rule": frozen_middle(len(jobs.hidden_layers("cifar10-resnet")))},
+    }
     return {
         "--preset cifar10-resnet": {
             name: _scored(sources["cifar10"], "test_accuracy", preset="cifar10-resnet", **flags)
@@ -83,7 +86,8 @@ _TITLES = {
 def as_table(result: Mapping[str, Any]) -> str:
     parts = [
         "# Does depth pay?",
-        f"Each score has its seconds of training, on {jobs.hardware()}. The columns of a row share one recipe. "
+        f"Each score has its seconds of training, on {jobs.hardware()}. The columns of a row share one recipe, unless they say otherwise. "
+        ""
         "An aligned B is built from the initial weights, and then stays fixed. "
         "With its middle frozen, a network trains only its first hidden layer, by DFA, and its output layer. "
         "Written by `python -m dfa.bench depth`.",
