@@ -15,6 +15,7 @@ from test_blocks import block, check_gradients, cross_entropy, random_start, sum
 import dfa
 from dfa.config.sources import resolve
 from dfa.data.text import load_text, tokens_of
+from dfa.devices.base import Device
 
 TEXT = "a café, a cab and a bad dab\n" * 40
 SMALL = {"data": "text.txt", "task": "language", "context": 9, "layers": "2xtransformer12h2", "activation": "silu"}
@@ -141,3 +142,13 @@ def test_refusals(content, more, message):
     Path("text.txt").write_bytes(content)
     with pytest.raises(dfa.DfaError, match=message):
         dfa.fit(**SMALL | more)
+
+
+def test_predicting_reserves_no_more_windows_than_fit_a_pass(monkeypatch):
+    Path("wide.txt").write_text("".join(chr(0x4E00 + 7 * index % 900) for index in range(9000)), encoding="utf-8")
+    flags = {"task": "language", "context": 1000, "layers": "embed4", "validation": 0, "batch_size": 1, "steps": 1}
+    model, windows = dfa.fit("wide.txt", **flags, device="numpy"), np.arange(6000).reshape(6, -1) % 900
+    sizes, allocate = [], Device.allocate
+    monkeypatch.setattr(Device, "allocate", lambda self, arena: sizes.append(arena.size) or allocate(self, arena))
+    np.testing.assert_array_equal(model.predict(windows)[5:], model.predict(windows[5:]))
+    assert max(sizes) < 10 * 1000 * 900

@@ -240,7 +240,7 @@ def depth(arguments: list[str]) -> None:
     parser.add_argument("--note", action="append", help="a remark to put under the tables")
     given = vars(parser.parse_args(arguments))
     path = jobs.result_path(given["out"], given["name"])
-    result = _saved(path)
+    result = {"hardware": jobs.hardware()} | _saved(path)
     result["notes"] = given["note"] or result.get("notes", [])
     for part in _take(given, "parts", one_of(depth.PARTS)):
         result[part] = depth.PARTS[part](given)

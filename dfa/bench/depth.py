@@ -11,7 +11,7 @@ from dfa.bench.accuracy import frozen_middle
 from dfa.bench.markdown import table
 
 Rows = dict[str, dict[str, list[float]]]
-"""By network, and then by variant: the score and the seconds of training."""
+"""By network, and then by variant: the score, and the seconds of training if they matter."""
 _SEEDS = 3
 _ALIGNED, _FROZEN = "DFA, aligned B", "Middle frozen"
 _ON_IMAGES: dict[str, dict[str, Any]] = {
@@ -22,10 +22,10 @@ _ON_IMAGES: dict[str, dict[str, Any]] = {
 }
 
 
-def _scored(source: str, score: str, seeds: int = 1, **flags: Any) -> list[float]:
+def _scored(source: str, score: str, seeds: int = 1, timed: bool = False, **flags: Any) -> list[float]:
     with warnings.catch_warnings(action="ignore"):
         summaries = [fit(source, seed=seed, **flags).summary for seed in range(seeds)]
-    found = [mean(summary[name] for summary in summaries) for name in (score, "train_seconds")]
+    found = [mean(summary[name] for summary in summaries) for name in ([score, "train_seconds"] if timed else [score])]
     print(flags, found, flush=True)
     return found
 
@@ -62,7 +62,7 @@ def fashion(sources: Mapping[str, str]) -> Rows:
 
 def cifar10(sources: Mapping[str, str]) -> Rows:
     variants: dict[str, dict[str, Any]] = {
-        "Backprop, `--lr 0.002`": {"rule": "backprop", "lr": 0.002},
+        "Backprop, `--lr 0.002`": {"rule": "backprop", "lr": 0.002, "timed": True},
         "Local, `--lr 0.002`": {"rule": "local", "lr": 0.002},
         _ALIGNED: {},
         _FROZEN: {"rule": frozen_middle(len(jobs.hidden_layers("cifar10-resnet")))},
@@ -79,22 +79,26 @@ PARTS: dict[str, Callable[[Mapping[str, str]], Rows]] = {"language": language, "
 _TITLES = {
     "language": "Validation loss of `--preset shakespeare`, on the text's last tenth",
     "fashion": f"Test accuracy on Fashion-MNIST: default settings, 5 epochs, the mean of {_SEEDS} seeds",
-    "cifar10": "Test accuracy on CIFAR-10",
+    "cifar10": "Test accuracy on CIFAR-10, with the seconds that the slowest rule trains",
 }
+
+
+def _cell(part: str, score: float, seconds: float | None = None) -> str:
+    text = f"{score:.3f}" if part == "language" else f"{score:.2%}"
+    return f"{text}, {seconds:.0f} s" if seconds else text
 
 
 def as_table(result: Mapping[str, Any]) -> str:
     parts = [
         "# Does depth pay?",
-        f"Each score has its seconds of training, on {jobs.hardware()}. The columns of a row share one recipe, unless they say otherwise. "
+        "The columns of a row share one recipe, unless they say otherwise. "
         ""
         "An aligned B is built from the initial weights, and then stays fixed. "
         "With its middle frozen, a network trains only its first hidden layer, by DFA, and its output layer. "
-        "Written by `python -m dfa.bench depth`.",
+        f"Written by `python -m dfa.bench depth`, on {result['hardware']}.",
     ]
     for part, title in _TITLES.items():
         if rows := result.get(part):
-            form = "{:.3f}, {:.0f} s" if part == "language" else "{:.2%}, {:.3g} s"
-            cells = [[f"`{name}`", *(form.format(*found) for found in row.values())] for name, row in rows.items()]
+            cells = [[f"`{name}`", *(_cell(part, *found) for found in row.values())] for name, row in rows.items()]
             parts += [f"## {title}", table(["Network", *next(iter(rows.values()))], cells)]
     return "\n\n".join([*parts, *result["notes"]])

@@ -27,6 +27,7 @@ from dfa.passes.keep_zeros import input_matmuls
 from dfa.runs.description import Description
 
 _NUMBERS_A_PASS = 1 << 22
+_TALL_BATCH = 240
 _SMALL_BATCHES = 8, 48
 """Small requests have programs of their own, so that a few samples do not pay for a tall batch."""
 _WAKING_THREADS = 10
@@ -49,7 +50,9 @@ class Predictor:
         self._scaling, self._model = _keeping_zeros(description, model)
         self._settings = replace(settings, precision=description.precision)
         self._placement = place(description.network, world.size)
-        self._pass = max(1, _NUMBERS_A_PASS // math.prod(description.network.layers[-1].shape) // 240) * 240
+        self._unit = 1 if description.network.is_language else _TALL_BATCH  # a window alone is many rows
+        fitting = _NUMBERS_A_PASS // math.prod(description.network.layers[-1].shape)
+        self._pass = max(1, fitting // self._unit) * self._unit
         self._workers: dict[bool, Worker] = {}
         self._singles: dict[np.dtype, Callable[[Array], Array]] = {}
         self._turn = threading.Lock()
@@ -64,7 +67,7 @@ class Predictor:
         worker, inputs = self.worker(arrays.rows), arrays.spread(self._world, self._placement).inputs
         sweep = next((sweep for sweep in worker.sweeps if arrays.rows <= sweep.schedule.batch), worker.sweeps[-1])
         parts = []
-        for rows in even_parts(range(arrays.rows), ceil_div(arrays.rows, self._pass), 240):
+        for rows in even_parts(range(arrays.rows), ceil_div(arrays.rows, self._pass), self._unit):
             results = sweep.run_all(inputs, None, np.arange(rows.start, rows.stop, dtype=np.int32))
             if (sums := self._world.move(results, self._placement.helper, 0)) is not None:
                 parts.append(finish(sums))
@@ -83,7 +86,7 @@ class Predictor:
 
     def worker(self, rows: int) -> Worker:
         """One for small requests and one for large, since they suit different threads and layouts."""
-        large = rows > _SMALL_BATCHES[-1]
+        large = rows > _SMALL_BATCHES[-1] or self._pass <= _SMALL_BATCHES[-1]
         if large not in self._workers:
             self._workers[large] = self._load([self._pass] if large else _SMALL_BATCHES, rows)
         return self._workers[large]
@@ -95,7 +98,7 @@ class Predictor:
     def _load(self, sizes: Sequence[int], rows: int) -> Worker:
         """`rows` are those of the request that it is first needed for."""
         network, large = self._description.network, sizes[-1] > _SMALL_BATCHES[-1]
-        stage = network.step_work(min(240, sizes[0]), trains=False) / (1 if large else _WAKING_THREADS)
+        stage = network.step_work(min(_TALL_BATCH, sizes[0]), trains=False) / (1 if large else _WAKING_THREADS)
         demand = Demand(stage, rows * network.sample_work if network.suits_a_gpu else 0)
         jobs = [Job.forward(network, self._placement, samples, scored=False) for samples in sizes]
         jobs = [job._replace(bounds=self._description.encoding.device_bounds) for job in jobs]

@@ -7,6 +7,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from dfa import graph
+from dfa.basics import machine
 from dfa.basics.arrays import Array
 from dfa.basics.parts import ceil_div, even_parts
 from dfa.config.settings import Settings
@@ -51,6 +52,8 @@ def _through(product: Array | None, network: Network, index: int, weights: Sourc
         return _through_convolution(product, layer, own["weight"])
     if not network.is_language:
         return _through_any_block(product, layer, own)
+    needed = 3 * product.nbytes * layer.pixels
+    machine.require_memory(needed, f"the aligned B through {layer}", ". Use --feedback independent or --rule local")
     at_every_position = _through_any_block(product.repeat(layer.pixels, axis=1), layer, own)
     return np.asarray(at_every_position.reshape(len(product), -1, layer.pixels).mean(axis=2))
 

@@ -277,9 +277,10 @@ def _parts(op: Op, shape: CpuShape, crew: int) -> list[list[Op]]:
 
 
 def _winograd_parts(op: Matmul, threads: int, shape: CpuShape) -> list[Matmul]:
-    """By rows as far as they go, since threads that share rows each transform the same inputs."""
+    """Threads that share rows each transform the same inputs, and those that share columns the same weights."""
     (height, width), unit = op.out.shape, cpu_winograd.row_unit(op, shape)
-    rows = even_parts(range(height), threads, unit)
+    full_blocks = threads if op.role == Role.GRADIENT else max(1, height // 4 // cpu_winograd.SUMMED_ROWS)
+    rows = even_parts(range(height), min(threads, full_blocks), unit)
     columns = even_parts(range(width), threads // len(rows), max(LINE, 2 * shape.width))
     return [op.cut(some, across) for some in rows for across in columns]
 
