@@ -3,6 +3,7 @@
 // The host defines DOUBLE (0 or 1) and WIDTH, the lanes of a `vec`. On a GPU, WIDTH is 1.
 // Every fused multiply-add is explicit, so a number is computed the same way in any tile or lane.
 #pragma OPENCL FP_CONTRACT OFF
+#pragma clang diagnostic ignored "-Wconstant-logical-operand"  // some runtimes warn in spite of -w
 
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
