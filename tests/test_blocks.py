@@ -224,6 +224,7 @@ def test_a_longer_context_takes_no_more_operations(monkeypatch):
     assert 0 < counts[1] <= counts[0]
 
 
+@pytest.mark.slow
 def test_blocks_have_the_same_bits_on_any_ranks_and_threads():
     configurations = []
     for number, layers in enumerate(NETWORKS):

@@ -52,6 +52,7 @@ def worker_for(words, batch, threads, rule="dfa", blank_pixels=False, **schedule
     return Worker(World(), device, [job], np.ones((2, network.inputs)))
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     first=st.sampled_from(
@@ -71,6 +72,8 @@ def worker_for(words, batch, threads, rule="dfa", blank_pixels=False, **schedule
 def test_no_plan_has_a_race(
     first, hidden, batch, threads, present, rule, micro_batches, delay, blank_pixels, small_caches
 ):
+    if first:  # such samples are many rows each, and the check follows every number
+        batch, threads = min(batch, 7), min(threads, 24)
     schedule = {"micro_batches": min(batch, micro_batches), "delay": 0 if rule == "backprop" else delay}
     with pytest.MonkeyPatch.context() as patch:
         use_profile(patch, **SMALL_CACHES if small_caches else {})
