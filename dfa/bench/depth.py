@@ -9,10 +9,12 @@ from dfa.api import fit
 from dfa.bench import jobs
 from dfa.bench.accuracy import frozen_middle
 from dfa.bench.markdown import table
+from dfa.config.sources import resolve
+from dfa.parallel.schedule import lag
 
 Rows = dict[str, dict[str, list[float]]]
 """By network, and then by variant: the score, and the seconds of training if they matter."""
-_SEEDS = 3
+_SEEDS, _DELAY = 3, 2
 _ALIGNED, _FROZEN = "DFA, aligned B", "Middle frozen"
 _ON_IMAGES: dict[str, dict[str, Any]] = {
     "Backprop": {"rule": "backprop"},
@@ -32,11 +34,13 @@ def _scored(source: str, score: str, seeds: int = 1, timed: bool = False, **flag
 
 def language(sources: Mapping[str, str]) -> Rows:
     rows: Rows = {}
+    (rate,) = resolve({"preset": "shakespeare"}).lr or ()
     for blocks in 4, 8:
+        rates = [rate / (1 + lag(_DELAY, index, blocks)) for index in range(blocks + 1)]
         variants: dict[str, dict[str, Any]] = {
             "Backprop": {"rule": "backprop"},
             "DFA, identity B": {},
-            "The same, `--delay 2`": {"delay": 2},
+            f"The same, `--delay {_DELAY}`, rates over 1 + lag": {"delay": _DELAY, "lr": rates},
             "Local": {"rule": "local"},
             "DFA, random B": {"feedback": "independent"},
             "Last block only": {"rule": f"{blocks - 1}xfrozen,dfa"},

@@ -148,10 +148,10 @@ def _fan_in_factor(network: Network, index: int) -> float:
 def _crowd(settings: Settings, network: Network, index: int, steps: float) -> float:
     """Middle layers all answer the same error, unaware of each other. Stale errors make them overshoot further."""
     layer, rule, depth = network.layers[index], Rules(settings.rule)[index], max(1, network.last / SHALLOW)
-    if index in (0, network.last):
-        return 1
     staleness = 1 + (lag(settings.delay, index, network.last) if rule.route == "direct" else 0)
     if network.is_language:
+        return staleness
+    if index in (0, network.last):
         return 1
     if index in network.stream or layer.pixels > 1:
         return depth * staleness
