@@ -45,11 +45,14 @@ class Profile:
     weight_work: int = 8
     """The same for fetching a weight."""
     traffic_work: int = 8
-    """The same for a number that comes from another core."""
+    """The same for a number that comes from another core. It is an estimate, and not in the table."""
     handed_on_from: int = 32
     """The smallest batch that a thread hands on in parts. Each still fills a vector when it is scored."""
     own_copies: int = 2
-    """The most threads that each gather all of a batch for themselves. More gather a part each, and share it."""
+    """The most threads that each gather all of a batch for themselves. More gather a part each, and share it.
+
+    It is an estimate, and not in the table.
+    """
 
 
 @cache
