@@ -2,8 +2,8 @@
 //
 // A square is 2x2 outputs. Its 4x4 inputs and each kernel are transformed, multiplied point by point while the
 // channels are summed, and transformed back. A square's arithmetic does not depend on which others are done with it.
+// The host defines POINTS, which is 16, and SUMMED_ROWS.
 
-#define POINTS 16
 #define FOR_FOUR(i) UNROLL for (int i = 0; i < 4; i++)
 
 // The transformed weights lie in strips of TWO_VECTORS columns. Each point has a row for each channel and a spare one,

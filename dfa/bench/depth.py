@@ -96,7 +96,6 @@ def as_table(result: Mapping[str, Any]) -> str:
     parts = [
         "# Does depth pay?",
         "The columns of a row share one recipe, unless they say otherwise. "
-        ""
         "An aligned B is built from the initial weights, and then stays fixed. "
         "With its middle frozen, a network trains only its first hidden layer, by DFA, and its output layer. "
         f"Written by `python -m dfa.bench depth`, on {result['hardware']}.",

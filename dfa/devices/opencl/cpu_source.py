@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from dfa.devices.opencl.cpu_shape import CpuShape
-from dfa.devices.opencl.cpu_winograd import SUMMED_ROWS
+from dfa.devices.opencl.cpu_winograd import POINTS, SUMMED_ROWS
 from dfa.devices.opencl.source import instance, kernel_text
 
 
@@ -17,7 +17,7 @@ def cpu_text(shape: CpuShape, rounds: bool) -> str:
     parts += [kernel_text("cpu_rows.cl"), "#if TENSORS || IMAGES", kernel_text("cpu_small_product.cl"), "#endif"]
     parts += ["#if TENSORS", kernel_text("cpu_attention.cl"), "#endif"]
     winograd = kernel_text("cpu_winograd.cl", "cpu_winograd_gradient.cl")
-    parts += ["#if IMAGES", instance(winograd, {"SUMMED_ROWS": SUMMED_ROWS}), "#endif"]
+    parts += ["#if IMAGES", instance(winograd, {"POINTS": POINTS, "SUMMED_ROWS": SUMMED_ROWS}), "#endif"]
     return "\n".join([*parts, kernel_text("cpu_team.cl", "cpu_mail.cl", "cpu.cl")])
 
 
