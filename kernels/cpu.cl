@@ -10,7 +10,12 @@
   for (int image = 0; image < op->images; image++)     \
     for (int y = 0; y < op->picture.cells_down; y++) \
       for (int x = 0; x < op->picture.cells_across; x++)
-#define FOR_CHANNELS for (int c = 0; c < op->channels; c += WIDTH)
+#define POOLING(read, write)                                \
+  FOR_CELLS for (int c = 0; c < op->channels; c += WIDTH) { \
+    Winner winner;                                          \
+    read(memory, op, step, image, y, x, c, &winner);        \
+    write(memory, op, step, image, y, x, c, &winner);       \
+  }
 #define ALL (Rectangle){0, op->rows, 0, op->columns}
 #define DO(Kind, ...)                         \
   {                                           \
@@ -57,8 +62,8 @@ INLINE void run_entry(const Memory *memory, global const Entry *entry, int step,
     case DROPOUT: DO(Dropout, FOR_ENTRIES(WIDTH) drop(memory, op, step, row, c))
 #if IMAGES
     case PERMUTE: DO(Permute, FOR_ENTRIES(1) permute(memory, op, step, row, c))
-    case POOL: DO(Pool, if (op->only_frames) frame_images(memory, op, step); else FOR_CELLS FOR_CHANNELS pool_cell(memory, op, step, image, y, x, c))
-    case UNPOOL: DO(Unpool, FOR_CELLS FOR_CHANNELS unpool_cell(memory, op, step, image, y, x, c))
+    case POOL: DO(Pool, if (op->only_frames) frame_images(memory, op, step); else POOLING(find_winner, store_winner))
+    case UNPOOL: DO(Unpool, POOLING(recall_winner, reward_winner))
     case ADD_WINNERS: DO(AddWinners, add_winners(memory, op, step))
     case SPREAD_WINNERS: DO(SpreadWinners, spread_winners(memory, op, step))
     case WINOGRAD_WEIGHTS: DO(WinogradWeights, winograd_weights(memory, op, step))

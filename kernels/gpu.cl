@@ -12,9 +12,11 @@ typedef JOIN(REAL, 4) real4;
 
 #if ON_GPU
 #define REPEAT(i, count) UNROLL for (int i = 0; i < (count); i++)
+#define UNROLL_4 _Pragma("unroll 4")
 #define SHARED static __attribute__((noinline))  // a routine with several callers
 #else  // a CPU runs these kernels only to test them, and would spend most of its time compiling
 #define REPEAT(i, count) _Pragma("nounroll") for (int i = 0; i < (count); i++)
+#define UNROLL_4 ROLLED
 #define SHARED INLINE
 #endif
 #define CEILING(count, size) (((count) + (size) - 1) / (size))
@@ -31,18 +33,41 @@ INLINE uint this_item() {
   return item % GROUP;
 }
 
-// The offsets say where an operation's matrices begin, so layers of one shape share a routine.
+// Gives each of `lanes` neighbouring items the sum, or the maximum, of their values. `lanes` is a power of two.
+// It takes the first GROUP numbers of the room.
+INLINE real across_lanes(bool adds, real value, int lanes, local real4 *room) {
+  int joined = 1;
+#if NVIDIA && !DOUBLE
+  joined = min(lanes, WARP);
+  REPEAT(round, 5) if (1 << round < joined) {
+    real other;
+    __asm__ volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=f"(other) : "f"(value), "r"(1 << round));
+    value = reduced(adds, value, other);
+  }
+#endif
+  if (joined == lanes) return value;
+  const int item = this_item();
+  local real *shown = (local real *)room + item / lanes * lanes;
+  shown[item % lanes] = value;
+  barrier(CLK_LOCAL_MEM_FENCE);
+  value = shown[0];
+  for (int i = joined; i < lanes; i += joined) value = reduced(adds, value, shown[i]);
+  barrier(CLK_LOCAL_MEM_FENCE);
+  return value;
+}
+
+// After these come offsets that say where its matrices begin, so layers of one shape share a routine.
 // The Memory is passed in pieces, since a struct would go by way of the stack.
 #define ROUTINE_PARAMETERS                                                                                     \
   MEMORY_PARAMETERS, int first_position, int samples, int end_position, int batch, int byte_inputs,           \
-      global real *scratch, local real4 *room, int step, uint job, offset out_at, offset a_at, offset b_at, \
-      offset start_at, offset side_at
+      global real *scratch, local real4 *room, int step, uint job
 
 // Calls a routine if its step is one of this launch's. With `ahead`, it does the next tick's work early.
 #define CALL(routine, lag, ahead, job, ...)                                           \
   if (tick + ahead >= launch.first_tick && tick + ahead < launch.end_tick &&          \
       tick + ahead - lag >= launch.first_step && tick + ahead - lag < launch.end_step) \
   routine(MEMORY, scratch, room, tick + ahead - lag, job, __VA_ARGS__)
+#define CALL_ONCE(routine, job, ...) routine(MEMORY, scratch, room, 0, job, __VA_ARGS__)
 
 // On a GPU, a launch's range of operations counts stages.
 #define IN_LAUNCH(stage) (launch.first_op <= stage && stage < launch.end_op)

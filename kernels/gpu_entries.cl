@@ -40,21 +40,46 @@ MATRIX_JOB(dropout_job, Dropout, drop(memory, op, step, row, column))
 MATRIX_JOB(permute_job, Permute, permute(memory, op, step, row, column))
 MATRIX_JOB(elementwise_job, Elementwise, elementwise(memory, op, step, ENTRY))
 #if TENSORS
-MATRIX_JOB(reduce_job, Reduce, reduce(memory, op, step, ENTRY))
 MATRIX_JOB(take_job, Take, take(memory, op, step, ENTRY))
 MATRIX_JOB(scatter_add_job, ScatterAdd, scatter_add(memory, op, step, ENTRY))
+
+// `lanes` items share each entry's terms.
+INLINE void reduce_job(const Memory *memory, RECORD(Reduce) op, local real4 *room, int step, uint job, int size,
+                       int lanes) {
+  const int item = this_item(), depth = op->depth;
+  const offset index = (offset)job * size + item / lanes, columns = op->columns;
+  const offset row = index / columns, column = index % columns, term_step = op->along_rows ? 1 : op->source.stride;
+  global const real *terms = row_of(memory, op->source, step, op->along_rows ? row : row * depth) + column;
+  real total = op->adds ? 0 : -INFINITY;
+  if (row < op->rows)
+    _Pragma("unroll 8") for (int k = item % lanes; k < depth; k += lanes)
+      total = reduced(op->adds, total, terms[k * term_step]);
+  total = across_lanes(op->adds, total, lanes, room);
+  if (row < op->rows && item % lanes == 0) row_of(memory, op->out, step, row)[column] = total;
+}
 #endif
 
 // An entry is a cell of an image, and in pooling one channel of it.
-#define IMAGE_JOB(name, Kind, entries_a_cell, ...)                                                   \
-  INLINE void name(const Memory *memory, RECORD(Kind) op, int step, uint job, int size) {            \
-    const uint across = op->picture.cells_across, down = op->picture.cells_down, each = entries_a_cell; \
-    FOR_ENTRIES(op->images * down * across * each, 1) {                                              \
-      const uint cell = (uint)index / each, channel = (uint)index % each;                            \
-      const uint image = cell / across / down, y = cell / across % down, x = cell % across;          \
-      __VA_ARGS__;                                                                                   \
-    }                                                                                                \
+#define FOR_CELLS(entries_a_cell, at_once)                                                           \
+  const uint across = op->picture.cells_across, down = op->picture.cells_down, each = entries_a_cell; \
+  FOR_ENTRIES(op->images * down * across * each, at_once)
+#define CELL(entry) (uint)(entry) / each / across / down, (uint)(entry) / each / across % down, (uint)(entry) / each % across
+
+INLINE void gather_images_job(const Memory *memory, RECORD(GatherImages) op, int step, uint job, int size) {
+  FOR_CELLS(1, 1) gather_pixel(memory, op, step, CELL(index));
+}
+
+#define POOLING_JOB(name, Kind, read, write)                                                             \
+  INLINE void name(const Memory *memory, RECORD(Kind) op, int step, uint job, int size) {                \
+    FOR_CELLS(op->channels, CELLS_AT_ONCE) {                                                             \
+      Winner winners[CELLS_AT_ONCE];                                                                     \
+      REPEAT(n, CELLS_AT_ONCE) if (n * GROUP < size) {                                                   \
+        const uint own = min(index + n * GROUP, end - 1);                                                \
+        read(memory, op, step, CELL(own), own % each, winners + n);                                      \
+      }                                                                                                  \
+      REPEAT(n, CELLS_AT_ONCE) if (n * GROUP < size && index + n * GROUP < end)                          \
+        write(memory, op, step, CELL(index + n * GROUP), (uint)(index + n * GROUP) % each, winners + n); \
+    }                                                                                                    \
   }
-IMAGE_JOB(gather_images_job, GatherImages, 1, gather_pixel(memory, op, step, image, y, x))
-IMAGE_JOB(pool_job, Pool, op->channels, pool_cell(memory, op, step, image, y, x, channel))
-IMAGE_JOB(unpool_job, Unpool, op->channels, unpool_cell(memory, op, step, image, y, x, channel))
+POOLING_JOB(pool_job, Pool, find_winner, store_winner)
+POOLING_JOB(unpool_job, Unpool, recall_winner, reward_winner)

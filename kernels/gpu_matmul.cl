@@ -27,12 +27,12 @@
 
 constant Factor JOIN(NAME, _a) = {A_MATRIX, A_ALONG, TILE_ROWS, A_PITCH};
 constant Factor JOIN(NAME, _b) = {B_MATRIX, B_ALONG, TILE_COLUMNS, B_PITCH};
-constant Epilogue JOIN(NAME, _epilogue) = {FINISH, ACTIVATION, OUT, START, SIDE, STATE_SPACING};
+constant Epilogue JOIN(NAME, _epilogue) = ENDING;
 #define A (&JOIN(NAME, _a))
 #define B (&JOIN(NAME, _b))
 #define EPILOGUE (&JOIN(NAME, _epilogue))
 
-LINKAGE void NAME(ROUTINE_PARAMETERS) {
+LINKAGE void NAME(ROUTINE_PARAMETERS, MATMUL_OFFSETS) {
   const uint item = (this_item() + GROUP - FIRST_ITEM) % GROUP, place = item % PLACES;
   const int slice = item / PLACES;
   const bool works = PLACES * SLICES == GROUP || slice < SLICES;
@@ -53,10 +53,7 @@ LINKAGE void NAME(ROUTINE_PARAMETERS) {
   global real *a = at_step(&A->matrix, (METHOD == ADD_PARTS ? scratch : arena) + a_at, step);
   global real *b = at_step(&B->matrix, arena + b_at, step);
   global real *out = at_step(&EPILOGUE->out, (PARTS > 1 ? scratch + (offset)part * PART_SIZE : arena) + out_at, step);
-  global real *start = at_step(&EPILOGUE->start, arena + start_at, step);
-  global real *side = at_step(&EPILOGUE->side, arena + side_at, step);
-  real factors[FACTORS];
-  REPEAT(i, FACTORS) factors[i] = FINISH == OPTIMIZE ? side[i] : 0;
+  PLACE_EPILOGUE;
 
   // The runs of a place are finished in passes, and its slices share those of each pass.
   // What a pass needs from memory is read a pass ahead.
@@ -76,7 +73,7 @@ LINKAGE void NAME(ROUTINE_PARAMETERS) {
       FOR_OWN_RUNS hold(EPILOGUE, out, start, IS_OWN, AT_OWN(pass + 1), held[(pass + 1) % 2][n]);
 #if SLICES == 1
     FOR_OWN_RUNS if (works)
-      finish_run(EPILOGUE, out, side, factors, held[pass % 2][n], SUMS_OF(pass * PASS_RUNS + n), AT_OWN(pass));
+      finish_run(EPILOGUE, out, side, copy, factors, held[pass % 2][n], SUMS_OF(pass * PASS_RUNS + n), AT_OWN(pass));
 #else
     if (works) REPEAT(i, PASS_RUNS) (room + item)[i * PLACES * SLICES] = SUMS_OF(pass * PASS_RUNS + i);
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -84,7 +81,7 @@ LINKAGE void NAME(ROUTINE_PARAMETERS) {
       local const real4 *slices = room + OWN * PLACES * SLICES + place;
       real4 total = slices[0];
       REPEAT(other, SLICES - 1) total += slices[(other + 1) * PLACES];
-      finish_run(EPILOGUE, out, side, factors, held[pass % 2][n], total, AT_OWN(pass));
+      finish_run(EPILOGUE, out, side, copy, factors, held[pass % 2][n], total, AT_OWN(pass));
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 #endif

@@ -71,22 +71,15 @@ INLINE void staged_square(constant Factor *f, local const real4 *first, int line
   square_of(runs, f->along, square);
 }
 
-// To the nearest bf16 numbers, with ties to even.
 INLINE void round_square(Square square) {
 #if !DOUBLE
-  REPEAT(k, 4) {
-    const uint4 exact = as_uint4(square[k]);
-    square[k] = as_float4((exact + 0x7fff + (exact >> 16 & 1)) & 0xffff0000u);
-  }
+  REPEAT(k, 4) square[k] = rounded_run(square[k]);
 #endif
 }
 
 #if TENSOR_CORES
-INLINE uint bf16_pair(Square square, int line, int term) {
-  uint pair;
-  __asm__("cvt.rn.bf16x2.f32 %0, %1, %2;"
-      : "=r"(pair) : "f"(lane_of(square[term + 1], line)), "f"(lane_of(square[term], line)));
-  return pair;
+INLINE uint pair_of(Square square, int line, int term) {
+  return bf16_pair(lane_of(square[term], line), lane_of(square[term + 1], line));
 }
 
 // A warp of 32 items multiplies 16 rows by 8 columns over 16 terms. Each item brings four terms of rows `row` and
@@ -96,8 +89,8 @@ INLINE void multiply_in_warp(Square a, int row, Square b, int column, real *sums
   __asm__ volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
                "{%0, %1, %2, %3};"
                : "+f"(sums[0]), "+f"(sums[4]), "+f"(sums[8]), "+f"(sums[12])
-               : "r"(bf16_pair(a, row, 0)), "r"(bf16_pair(a, row + 1, 0)), "r"(bf16_pair(a, row, 2)),
-                 "r"(bf16_pair(a, row + 1, 2)), "r"(bf16_pair(b, column, 0)), "r"(bf16_pair(b, column, 2)));
+               : "r"(pair_of(a, row, 0)), "r"(pair_of(a, row + 1, 0)), "r"(pair_of(a, row, 2)),
+                 "r"(pair_of(a, row + 1, 2)), "r"(pair_of(b, column, 0)), "r"(pair_of(b, column, 2)));
 }
 #endif
 
@@ -106,7 +99,24 @@ typedef struct {
   int how, activation;
   Matrix out, start, side;  // `side` takes the slopes, or has the optimizer's factors
   offset state_spacing;     // a weight's state follows it at these intervals
+  Blocks copy;              // of `out`
 } Epilogue;
+
+#define MATMUL_OFFSETS offset out_at, offset a_at, offset b_at, offset start_at, offset side_at, offset copy_at
+#define PLACE_EPILOGUE                                                       \
+  global real *start = at_step(&EPILOGUE->start, arena + start_at, step);    \
+  global real *side = at_step(&EPILOGUE->side, arena + side_at, step);       \
+  global real *copy = copy_at_step(&EPILOGUE->copy, scratch + copy_at, step); \
+  real factors[FACTORS];                                                     \
+  REPEAT(i, FACTORS) factors[i] = FINISH == OPTIMIZE ? side[i] : 0
+
+#if NVIDIA
+// Calls the cache lines that `hold` will read.
+INLINE void call_to_cache(constant Epilogue *e, global real *out, int row, int column) {
+  if (inside(&e->out, row, column, 0)) REPEAT(i, e->how == OPTIMIZE ? 1 + STATES : 1)
+    __asm__ volatile("prefetch.global.L2 [%0];" : : "l"(entry(&e->out, out + i * e->state_spacing, 0, row, column)));
+}
+#endif
 
 // All that the epilogue reads for one run: the output and its state, then the start.
 // Reading comes first for several runs, so that their waits overlap.
@@ -123,8 +133,8 @@ INLINE void hold(constant Epilogue *e, global real *out, global real *start, boo
   held[1 + STATES] = e->start.slots && owned ? read_run(&e->start, start, 0, row, column) : (real4)0;
 }
 
-INLINE void finish_run(constant Epilogue *e, global real *out, global real *side, const real *factors, Held held,
-                       real4 sums, int row, int column) {
+INLINE void finish_run(constant Epilogue *e, global real *out, global real *side, global real *copy,
+                       const real *factors, Held held, real4 sums, int row, int column) {
   real results[1 + STATES][4], slopes[4];
   if (e->start.slots) sums += held[1 + STATES];
   REPEAT(lane, 4) {
@@ -140,4 +150,6 @@ INLINE void finish_run(constant Epilogue *e, global real *out, global real *side
   REPEAT(i, 1 + STATES)
     if (i == 0 || e->how == OPTIMIZE) write_run(&e->out, out + i * e->state_spacing, 0, row, column, results[i]);
   if (e->how == ACTIVATE_WITH_SLOPE) write_run(&e->side, side, 0, row, column, slopes);
+  const real4 made = (real4)(results[0][0], results[0][1], results[0][2], results[0][3]);
+  if (e->copy.slots) write_copy(&e->out, &e->copy, copy, row, column, made);
 }

@@ -1,6 +1,6 @@
-// A routine for anything but a matmul. The host repeats this file for each, and defines its record first.
+// A routine for a record that has no file of its own. The host repeats this file for each, and defines its record first.
 
-LINKAGE void NAME(ROUTINE_PARAMETERS) {
+LINKAGE void NAME(ROUTINE_PARAMETERS, OFFSETS) {
   const Memory memory = {arena, tables, inputs, targets, order,
                          first_position, samples, end_position, batch, byte_inputs};
   KIND op = FIELDS;

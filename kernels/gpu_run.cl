@@ -5,10 +5,12 @@ kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void run(MEMORY_PARAME
                                                                   volatile global uint *counters) {
   local real4 room[ROOM];
   Team team = join(counters, (local uint *)room);
+  if (!team.size) launch.end_op = launch.end_tick = INT_MIN;  // a latecomer does nothing
+  OPENING;
   // Work that is done ahead starts a tick early. A launch for one stage has only one of the ticks.
   const int first = RESIDENT ? launch.first_tick - LEAD_TICKS : launch.only_tick;
   const int end = RESIDENT ? launch.end_tick : first + 1;
-  for (int tick = first; team.size && tick < end; tick++) {
+  for (int tick = first; tick < end; tick++) {
     STAGES;
   }
   leave(&team);

@@ -1,26 +1,11 @@
 // Scores samples on a GPU. A job is `samples` of them, and `lanes` items share each one's outputs.
 
-// Shows an item's two numbers to the others of its sample, and returns where all of theirs are.
-INLINE local const real *show(local real4 *room, int round, int item, int lanes, real one, real other) {
-  local real *shown = (local real *)room + round * 2 * GROUP;
-  shown[item] = one, shown[GROUP + item] = other;
-  barrier(CLK_LOCAL_MEM_FENCE);
-  return shown + item / lanes * lanes;
-}
-
-INLINE real total_of(local const real *shown, int lanes) {
-  real total = 0;
-  for (int i = 0; i < lanes; i++) total += shown[i];
-  return total;
-}
-
 // `lanes` divides GROUP.
 INLINE void score_job(const Memory *memory, RECORD(Score) op, local real4 *room, int step, uint job, int samples,
                       int lanes) {
   const int outputs = op->columns, item = this_item(), lane = item % lanes;
   const int row = min((int)(job * samples + item / lanes), (int)op->rows - 1);
   const bool works = item / lanes < samples && job * samples + item / lanes < op->rows;
-  const int used_lanes = min(lanes, outputs);
   real share;
   const long sample = target_of(memory, op, step, op->first_row + row, &share);
   global const real *z = row_of(memory, op->outputs, step, row);
@@ -34,18 +19,15 @@ INLINE void score_job(const Memory *memory, RECORD(Score) op, local real4 *room,
     best = merit > top ? c : best;
     top = maximum(merit, top);
   }
-  local const real *shown = show(room, 0, item, lanes, top, best);
-  top = shown[0], best = shown[GROUP];
-  for (int i = 1; i < used_lanes; i++) {
-    best = shown[i] > top || (shown[i] == top && shown[GROUP + i] < best) ? shown[GROUP + i] : best;
-    top = maximum(shown[i], top);
-  }
+  const real own_top = top;
+  top = across_lanes(false, own_top, lanes, room);
+  best = -across_lanes(false, own_top < top ? -INFINITY : -best, lanes, room);  // the first of equals
   if (RANKS_BY_SUMS) top = logit_of(top);
 
   real total = 0;
   if (SOFTMAX) {
     FOR_OUTPUTS total += exponential(logit_of(z[c]) - top);
-    total = total_of(show(room, 1, item, lanes, total, 0), used_lanes);
+    total = across_lanes(true, total, lanes, room);
   }
   const real shift = SOFTMAX ? log(total) : 0;
 
@@ -59,8 +41,8 @@ INLINE void score_job(const Memory *memory, RECORD(Score) op, local real4 *room,
     loss += term;
     slopes += slope;
   }
-  shown = show(room, 2, item, lanes, loss, slopes);
-  const real pull = total_of(shown + GROUP, used_lanes) / total;
+  loss = across_lanes(true, loss, lanes, room);
+  const real pull = SOFTMAX ? across_lanes(true, slopes, lanes, room) / total : 0;
   global real *error = row_of(memory, op->error, step, row), *scores = row_of(memory, op->scores, step, row);
   FOR_OUTPUTS {
     LOSS_TERM;
@@ -71,6 +53,5 @@ INLINE void score_job(const Memory *memory, RECORD(Score) op, local real4 *room,
       error[outputs + c] = slope * share;
     }
   }
-  if (works && lane == 0) scores[0] = total_of(shown, used_lanes), scores[1] = best;
-  barrier(CLK_LOCAL_MEM_FENCE);
+  if (works && lane == 0) scores[0] = loss, scores[1] = best;
 }

@@ -29,7 +29,14 @@ INLINE void gather_pixel(const Memory *memory, RECORD(GatherImages) op, int step
     for (int px = x * p.cell_width; px < (x + 1) * p.cell_width; px++)
 #define AT_CELL(operand) (row_of(memory, operand, step, (image * p.cells_down + y) * p.cells_across + x) + channel)
 
-INLINE void pool_cell(const Memory *memory, RECORD(Pool) op, int step, long image, int y, int x, int channel) {
+// Reading and writing are apart, so that a GPU can read several cells before it writes any.
+typedef struct {
+  vec value, slope, pixel;
+} Winner;
+#define CELL_PARAMETERS(Kind) \
+  const Memory *memory, RECORD(Kind) op, int step, long image, int y, int x, int channel, Winner *found
+
+INLINE void find_winner(CELL_PARAMETERS(Pool)) {
   const Picture p = op->picture;
   global const real *sums = row_of(memory, op->sums, step, image * p.height * p.width) + channel;
   vec best = (vec)-INFINITY, best_slope = (vec)0, slope = (vec)0, nans = (vec)-0.0f;  // -0 adds nothing
@@ -44,15 +51,26 @@ INLINE void pool_cell(const Memory *memory, RECORD(Pool) op, int step, long imag
   }
   best += nans;
   if (op->rises) activate(op->activation, best, &best, &best_slope);
-  store(row_of(memory, op->out, step, framed(p, image, y, x)) + channel, best);
-  if (op->slopes.slots) store(AT_CELL(op->slopes), best_slope);
-  if (op->winners.slots) store(AT_CELL(op->winners), winner);
+  found->value = best, found->slope = best_slope, found->pixel = winner;
+}
+
+INLINE void store_winner(CELL_PARAMETERS(Pool)) {
+  const Picture p = op->picture;
+  store(row_of(memory, op->out, step, framed(p, image, y, x)) + channel, found->value);
+  if (op->slopes.slots) store(AT_CELL(op->slopes), found->slope);
+  if (op->winners.slots) store(AT_CELL(op->winners), found->pixel);
+}
+
+// Its value is its δ.
+INLINE void recall_winner(CELL_PARAMETERS(Unpool)) {
+  const Picture p = op->picture;
+  found->value = load(AT_CELL(op->delta)), found->pixel = load(AT_CELL(op->winners));
 }
 
 // Pixels beyond the last whole cell are never written, and stay zero.
-INLINE void unpool_cell(const Memory *memory, RECORD(Unpool) op, int step, long image, int y, int x, int channel) {
+INLINE void reward_winner(CELL_PARAMETERS(Unpool)) {
   const Picture p = op->picture;
-  const vec delta = load(AT_CELL(op->delta)), winner = load(AT_CELL(op->winners));
+  const vec delta = found->value, winner = found->pixel;
   global real *out = locate(memory, op->out, step) + channel;
   FOR_CELL
     store(out + framed(p, image, py, px) * op->out.stride, winner == (real)(py * p.width + px) ? delta : (vec)0);

@@ -68,11 +68,11 @@ INLINE void elementwise(const Memory *memory, RECORD(Elementwise) op, int step, 
   switch (op->function) { FUNCTIONS(FUNCTION_CASE) }
 }
 
-#if TENSORS
 INLINE vec reduced(const bool adds, vec total, vec next) {
   return adds ? total + next : next != next ? next : maximum(total, next);  // a NaN survives, wherever it comes
 }
 
+#if WIDTH > 1 && TENSORS  // a GPU shares each sum among several items
 // Over each `depth` neighbouring rows.
 INLINE void reduce_down(const bool adds, global const real *source, global real *out, RECORD(Reduce) op,
                         Rectangle part) {
@@ -107,7 +107,9 @@ INLINE void reduce(const Memory *memory, RECORD(Reduce) op, int step, Rectangle 
   else if (op->adds) reduce_down(true, source, out, op, part);
   else reduce_down(false, source, out, op, part);
 }
+#endif
 
+#if TENSORS
 // An index, held within `height` rows.
 INLINE long held_within(real index, long height) { return index >= 0 ? (long)min(index, (real)(height - 1)) : 0; }
 

@@ -18,8 +18,10 @@ from dfa.devices.opencl import gpu_plan, runtime
 from dfa.devices.opencl.encoder import Encoder
 from dfa.devices.opencl.gpu import GpuDevice
 from dfa.devices.opencl.gpu_costs import job_time
-from dfa.devices.opencl.gpu_plan import MatmulRoutine, Planner
+from dfa.devices.opencl.gpu_plan import Planner
+from dfa.devices.opencl.gpu_routines import MatmulRoutine
 from dfa.devices.opencl.gpu_tiles import Gpu, Method
+from dfa.devices.opencl.gpu_warpgroups import WarpgroupRoutine
 from dfa.engine.learning import Learning
 from dfa.engine.sweep import Job
 from dfa.engine.worker import Worker
@@ -53,8 +55,8 @@ def prepared(device, network, batch, rule, **schedule):
 
 
 def weights(worker):
-    parts = [own.fetch(name, piece) for piece, own in worker.parameters.items() for name in ("weight", "bias")]
-    return np.concatenate([part.ravel() for part in parts])
+    views = [tensor.values for own in worker.parameters.values() for tensor in own.tensors.values()]
+    return np.concatenate([worker.device.read(view).ravel() for view in views])
 
 
 def changes(device, *arguments):
@@ -100,8 +102,8 @@ def test_the_work_of_a_stage_may_run_in_any_order(convolutions, hidden, batch, r
                     unordered.append([])
                 leaves_parts = isinstance(call.routine, MatmulRoutine) and call.routine.tile.parts > 1
                 if not call.job_offset and not leaves_parts:
-                    unordered[-1].append(replace(call.node.op, lag=call.node.op.lag - call.node.ahead))
-            reordered += [op for links in unordered for op in shuffler.sample(links, len(links))]
+                    unordered[-1].append([replace(node.op, lag=node.op.lag - node.ahead) for node in call.nodes])
+            reordered += [op for links in unordered for ops in shuffler.sample(links, len(links)) for op in ops]
     assert len(reordered) == len(todo)
     device.bind(reordered, batch)(-1, STEPS + 4, 0, STEPS)
     np.testing.assert_array_equal(weights(worker), expected)
@@ -146,6 +148,40 @@ def test_any_tiles_give_numpys_step(odd_tiles, shape, layers, batch, rule, preci
     error = changes(gpu_kernels(formulas, precision, gpu), *work) - expected
     tolerance = {"float32": 1e-4, "float64": 1e-12, "bf16": 5e-4}[precision]
     assert np.linalg.norm(error) < tolerance * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "layers", "batch", "rule"),
+    [
+        ((37, 6), ["transformer18h2"], 3, "dfa"),
+        ((9, 8, 2), ["conv5x3+batchnorm", "resconv5x3", "avgpool"], 21, "backprop"),
+        ((11,), ["res600+norm"], 5, "backprop"),
+    ],
+)
+@pytest.mark.slow
+def test_blocks_give_numpys_step(shape, layers, batch, rule):
+    formulas, work = Formulas(optimizer="momentum"), (build_network(shape, layers, 4, ["tanh"]), batch, rule)
+    expected = changes(NumpyDevice(formulas, "float32", 1), *work)
+    error = changes(gpu_kernels(formulas, gpu=Gpu(7, 32)), *work) - expected
+    assert np.linalg.norm(error) < 1e-4 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("rule", "micro_batches"), [("dfa", 1), ("backprop", 2)])
+@pytest.mark.slow
+def test_copies_in_bf16_stay_in_step(monkeypatch, rule, micro_batches):
+    """The host changes the weights between two launches, and dropout rewrites what a matmul has copied."""
+    monkeypatch.setattr(gpu_plan, "_time_by_warpgroups", lambda *_: 0)
+    formulas, network = Formulas(optimizer="momentum"), build_network((70,), [261, 66], 5, ["tanh"])
+    gpu, results = Gpu(2, 128, warpgroups=True), []
+    for device in NumpyDevice(formulas, "bf16", 1), gpu_kernels(formulas, "bf16", gpu):
+        worker, sweep, todo = prepared(device, network, 140, rule, micro_batches=micro_batches)
+        sweep.run(range(1))
+        worker.draw("weight", Draws(network, 1, 1, 0, 1))
+        before = weights(worker)
+        sweep.run(range(1, STEPS))
+        results.append(weights(worker) - before)
+    assert any(isinstance(call.routine, WarpgroupRoutine) for call in device.plan(todo).calls)
+    assert np.linalg.norm(results[1] - results[0]) < 1e-3 * np.linalg.norm(results[0])
 
 
 @pytest.mark.slow

@@ -12,6 +12,11 @@ def round_up(count: int, size: int) -> int:
     return ceil_div(count, size) * size
 
 
+def power_of_two(count: int) -> int:
+    """The least that is at least `count`."""
+    return 1 << (count - 1).bit_length()
+
+
 def even_parts(whole: range, parts: int, unit: int = 1) -> list[range]:
     """At most `parts` nearly equal, non-empty parts of `whole`, cut at multiples of `unit`. Larger ones first."""
     units = ceil_div(len(whole), unit)

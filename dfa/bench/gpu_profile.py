@@ -4,8 +4,10 @@ from time import perf_counter
 
 from dfa.devices import ops
 from dfa.devices.opencl.gpu import GpuDevice
-from dfa.devices.opencl.gpu_plan import Call, MatmulRoutine
+from dfa.devices.opencl.gpu_routines import MatmulRoutine
+from dfa.devices.opencl.gpu_rows import RowsRoutine
 from dfa.devices.opencl.gpu_tiles import Method
+from dfa.devices.opencl.gpu_work import Call
 from dfa.training.run import Run
 
 _SECONDS = 0.005
@@ -33,11 +35,13 @@ def stage_times(run: Run) -> list[dict[str, object]]:
 
 
 def _name(call: Call) -> str:
-    op = call.node.op
+    op = call.nodes[0].op
+    if isinstance(call.routine, RowsRoutine):
+        return "rows"
     if not isinstance(op, ops.Matmul):
         return "gather" if isinstance(op, ops.GatherImages) else type(op).__name__.lower()
     if isinstance(call.routine, MatmulRoutine) and call.routine.tile.method == Method.ADD_PARTS:
         return "partial sums"
     if op.a.transposed:
         return "update"
-    return "forward" if op.start else "feedback"
+    return "feedback" if op.role == ops.Role.BACKWARD else "forward"

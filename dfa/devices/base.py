@@ -44,8 +44,10 @@ class Device(ABC):
     """Whether it has `AddWinners`, `FinishWinners` and `SpreadWinners`."""
     scatters = False
     """Whether its `ScatterAdd` costs little beside a matmul."""
-    attends = False
-    """Whether it has `Attention`."""
+    largest_head: float = 0
+    """That its `Attention` takes."""
+    spare_numbers = 0
+    """That it would spend on temporaries before using any again, since operations that share one must take turns."""
     skips_zeros = False
     """Whether zeros in a matmul's `a` save it time, and it takes a `last_term`."""
     compiles_programs = False

@@ -48,6 +48,8 @@ class Matrix:
     """The matrix whose memory this one shows in another shape."""
     window: Window | None = None
     """If given, a row is one place of this window on the images in `base`."""
+    temporary: bool = False
+    """Whether only the task that writes it ever reads it."""
 
     @property
     def whole(self) -> View:
@@ -133,13 +135,15 @@ class Arena:
         """Blocks with one padded stride."""
         return self.panelled(rows, [Panel(width, row_stride(max(widths))) for width in widths], slots)
 
-    def panelled(self, rows: int, panels: Sequence[Panel], slots: int = 1, copies: int = 1) -> View:
+    def panelled(
+        self, rows: int, panels: Sequence[Panel], slots: int = 1, copies: int = 1, temporary: bool = False
+    ) -> View:
         strips, column, offset = [], 0, self.size
         for width, stride in panels:
             strips.append(Strip(range(column, column + width), offset, stride))
             column += width
             offset += rows * stride
-        matrix = Matrix(tuple(strips), rows, slots, offset - self.size, copies)
+        matrix = Matrix(tuple(strips), rows, slots, offset - self.size, copies, temporary=temporary)
         # The spare line lets a kernel read a whole vector at the end of any row.
         self.size += round_up(copies * slots * matrix.slot_size, LINE) + LINE
         self.matrices.append(matrix)

@@ -293,7 +293,7 @@ class ScatterAdd(RowOp):
 
 @dataclass(frozen=True)
 class Attention(RowOp):
-    """For each sequence, the result of attention. Only for devices that attend.
+    """For each sequence, the result of attention. Only for a device with a `largest_head`.
 
     Given the result's `cotangent`, `out` gets that of `packed` instead.
     """
@@ -339,6 +339,12 @@ class Pool(RowOp):
     pooling: Pooling
     READ = ("sums",)
     WRITTEN = "out", "slopes", "winners"
+
+    @property
+    def only_frames(self) -> bool:
+        """Whether it just copies the images."""
+        plain = Pooling(self.pooling.grid, (1, 1), self.pooling.frame)
+        return self.pooling == plain and not (self.slopes or self.winners)
 
 
 @dataclass(frozen=True)

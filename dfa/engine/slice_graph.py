@@ -95,7 +95,8 @@ class SliceGraph(NamedTuple):
 @lru_cache(512)
 def optimised(situation: Situation) -> SliceGraph:
     first = derived(situation)
-    return first.with_outputs(lowerable(passes.optimised(first.outputs, situation.options), situation.options.attends))
+    outputs = passes.optimised(first.outputs, situation.options)
+    return first.with_outputs(lowerable(outputs, situation.options.largest_head))
 
 
 def derived(situation: Situation) -> SliceGraph:

@@ -68,7 +68,7 @@ class Sweep:
         self.buffers = Buffers(schedule, rank, device, arena, ceil_div(job.samples, schedule.batch))
         self._late_offsets = job.late_offsets if device.skips_zeros else None
         keeps_outputs, keeps_zeros = job.keeps_outputs and device.formulas.dense_targets, self._late_offsets is not None
-        self._memory = Memory(arena)
+        self._memory = Memory(arena, device.spare_numbers)
         self.tasks = Tasks(
             self.buffers, self._memory, parameters, job.learning, keeps_outputs, keeps_zeros, job.keeps_cotangents
         )

@@ -71,7 +71,7 @@ class Tasks:
             packed_input=index == 0 and block.input_frame is not None,
             rounds=index in learning.rounded,
             scatters=self._buffers.device.scatters,
-            attends=self._buffers.device.attends,
+            largest_head=self._buffers.device.largest_head,
             above_is_near=is_near and block.pixels == 1,
         )
         first_unit = sum(layer.width for layer in network.layers[:index]) + piece.start

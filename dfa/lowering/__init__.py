@@ -46,7 +46,7 @@ LOWERINGS: dict[str, Callable[[Builder, Node], View]] = {
 """Each adds a node's operations, and says where the node is stored."""
 
 
-def lowerable(outputs: Sequence[Node], attends: bool) -> list[Node]:
+def lowerable(outputs: Sequence[Node], largest_head: float) -> list[Node]:
     """The graph with expansions in place of what the device does not do."""
     readers = Readers(outputs)
 
@@ -54,7 +54,8 @@ def lowerable(outputs: Sequence[Node], attends: bool) -> list[Node]:
         if node.primitive == "patches":
             return _only_multiplied(node, readers)
         if node.primitive in ("attention", "attention_back"):
-            return attends and all(source.per_sample == node.per_sample for source in node.inputs)
+            head_size = node.inputs[0].shape[-1] // (3 * node.detail.heads)
+            return head_size <= largest_head and all(source.per_sample == node.per_sample for source in node.inputs)
         return node.primitive in LOWERINGS
 
     in_parts = any(node.primitive.startswith("attention") and not stays(node) for node in readers.nodes)

@@ -26,8 +26,9 @@ def packed(columns: int) -> list[Panel]:
 
 
 class Memory:
-    def __init__(self, arena: Arena) -> None:
-        self.arena = arena
+    def __init__(self, arena: Arena, spare: int = 0) -> None:
+        """Nothing is used again until temporaries have taken `spare` numbers."""
+        self.arena, self._spare = arena, spare
         self.constants: dict[View, Array] = {}
         self._free: dict[tuple[int, int], list[View]] = defaultdict(list)
         self._known: dict[Hashable, View] = {}
@@ -36,7 +37,10 @@ class Memory:
     def temporary(self, rows: int, columns: int) -> View:
         """It may hold anything at first."""
         free = self._free[rows, columns]
-        return free.pop() if free and REUSES else self.arena.panelled(rows, padded(columns))
+        if free and REUSES and self._spare < rows * columns:
+            return free.pop()
+        self._spare -= rows * row_stride(columns)
+        return self.arena.panelled(rows, padded(columns), temporary=True)
 
     def release(self, temporary: View) -> None:
         self._free[temporary.shape].append(temporary)

@@ -69,11 +69,6 @@ class Network:
     def mixes_samples(self) -> bool:
         return any(layer.mixes_samples for layer in self.layers if not layer.sliceable)
 
-    @property
-    def suits_a_gpu(self) -> bool:
-        """A GPU has no kernel for attention, and would take each head of each sample apart."""
-        return not any(layer.uses("attention") for layer in self.layers if not layer.sliceable)
-
     def feedback_image(self, index: int) -> Shape:
         """The pixels of a layer's output that each have rows of their own in B."""
         return () if self.is_language else self.layers[index].shape[:-1]

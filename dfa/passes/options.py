@@ -10,8 +10,8 @@ class Options(NamedTuple):
     """Whether the device has `AddWinners` and `SpreadWinners`."""
     scatters: bool = False
     """Whether its `ScatterAdd` costs little beside a matmul."""
-    attends: bool = False
-    """Whether it has `Attention`."""
+    largest_head: float = 0
+    """That its `Attention` takes."""
     packed_input: bool = False
     """Whether the input's pixels are stored with no gaps between them, as the samples are."""
     rounds: bool = False

@@ -99,7 +99,7 @@ class Predictor:
         """`rows` are those of the request that it is first needed for."""
         network, large = self._description.network, sizes[-1] > _SMALL_BATCHES[-1]
         stage = network.step_work(min(_TALL_BATCH, sizes[0]), trains=False) / (1 if large else _WAKING_THREADS)
-        demand = Demand(stage, rows * network.sample_work if network.suits_a_gpu else 0)
+        demand = Demand(stage, rows * network.sample_work)
         jobs = [Job.forward(network, self._placement, samples, scored=False) for samples in sizes]
         jobs = [job._replace(bounds=self._description.encoding.device_bounds) for job in jobs]
         device = open_device(self._world, self._settings, self._description.formulas(trains=False), demand, self._say)

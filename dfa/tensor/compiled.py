@@ -36,11 +36,11 @@ class _Arguments(Context):
 class Compiled:
     def __init__(self, arguments: Sequence[Node], outputs: Sequence[Node], settings: Settings, batch: int = 1) -> None:
         """The array of a per-sample node has the `batch` along a first axis."""
-        outputs, memory = passes.optimised(outputs, Options()), Memory(Arena())
+        outputs = passes.optimised(outputs, Options())
         device = self.device = open_device(
             World(), settings, Formulas(trains=False, images=True, for_tensors=True), _demand(outputs), print
         )
-        outputs = lowerable(outputs, device.attends)
+        outputs, memory = lowerable(outputs, device.largest_head), Memory(Arena(), device.spare_numbers)
         can_carry = device.shares_memory and not any(node.per_sample for node in arguments)
         self._carried, views = Carried(arguments, outputs if can_carry else [], memory.arena), dict[Node, View]()
         for pair in self._carried.pairs:

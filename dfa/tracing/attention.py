@@ -1,4 +1,4 @@
-"""Attention, with its derivatives. A CPU has kernels for it, and other devices run the expansions here.
+"""Attention, with its derivatives. The OpenCL devices have kernels for it, and NumPy runs the expansions here.
 
 Both take some queries at a time, and the backward pass works their scores out again. So the scores of all pairs of
 positions are never stored.

@@ -84,7 +84,7 @@ class Outline(NamedTuple):
             dense_targets=bare.encoding.targets.dense,
         )
         samples = settings.steps * batch if settings.steps else bare.training_rows * (settings.epochs or 1)
-        total = 2 * network.sample_work * samples if network.suits_a_gpu else 0
+        total = 2 * network.sample_work * samples
         device = open_device(
             world, settings, formulas, Demand(network.step_work(batch, trains=True), total), console.say
         )

@@ -1,6 +1,7 @@
 """The OpenCL device for CPUs: one kernel, working in the host's own memory."""
 
 import hashlib
+import math
 import platform
 import sys
 from collections.abc import Sequence
@@ -52,7 +53,7 @@ class CpuDevice(OpenclDevice):
     exact_slices = True
     skips_losers = True
     scatters = True
-    attends = True
+    largest_head = math.inf
 
     def __init__(
         self, device: cl.Device, formulas: Formulas, precision: str, threads: int, only_plans: bool = False

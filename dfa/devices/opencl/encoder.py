@@ -65,10 +65,9 @@ class Encoder:
                 return records.Dropout(*out.shape, op.first_row, first_unit, op.dropped, of(out), of(slope), of(key))
             case ops.Pool(sums, out, slopes, winners, pooling):
                 activation, rises = self._activation(pooling.activation), pooling.activation in NEVER_FALLING
-                only_frames = pooling == Pooling(pooling.grid, (1, 1), pooling.frame) and not (slopes or winners)
                 operands = of(out), of(sums), of(slopes), of(winners)
                 return records.Pool(
-                    len(op.samples), len(out.columns), activation, rises, only_frames, Picture.of(pooling), *operands
+                    len(op.samples), len(out.columns), activation, rises, op.only_frames, Picture.of(pooling), *operands
                 )
             case ops.Unpool(out, delta, winners, pooling):
                 operands_ = of(out), of(delta), of(winners)

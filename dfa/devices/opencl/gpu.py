@@ -9,18 +9,21 @@ from numpy.typing import NDArray
 from dfa.devices.base import Program
 from dfa.devices.memory import Arena
 from dfa.devices.opencl.device import OpenclDevice, set_launch
+from dfa.devices.opencl.gpu_attention import LARGEST_HEAD
 from dfa.devices.opencl.gpu_costs import MEETING
 from dfa.devices.opencl.gpu_layout import RUN
-from dfa.devices.opencl.gpu_plan import Plan, Planner, stage_time
+from dfa.devices.opencl.gpu_plan import Planner, stage_time
 from dfa.devices.opencl.gpu_source import plan_source
 from dfa.devices.opencl.gpu_tiles import Gpu
+from dfa.devices.opencl.gpu_work import Plan
 from dfa.devices.opencl.records import pack_launch
 from dfa.devices.opencl.runtime import cl, compiling_many_barriers, is_gpu, is_pocl, nvidia_generation
 from dfa.devices.ops import Op
 from dfa.errors import DfaError
 from dfa.formulas.traced import Formulas
 
-_VOLTA, _AMPERE = 7, 8
+_VOLTA, _AMPERE, _HOPPER = 7, 8, 9
+_SPARE_BYTES = 1 << 28
 _POCL_WITH_MANY_BARRIERS = 4
 _ITEM_CALLS_ON_A_CPU = 8000
 """PoCL keeps each work-item's variables for each call on a thread's stack, which overflowed at twice this."""
@@ -54,7 +57,10 @@ class GpuDevice(OpenclDevice):
             (min(device.local_mem_size, 48 << 10) - _SPARE_LOCAL_BYTES) // (RUN * size),
             size,
             self.has_bf16,
+            self.has_bf16 and generation == _HOPPER,
         )
+        self.largest_head = LARGEST_HEAD * 4 // size
+        self.spare_numbers = min(_SPARE_BYTES, device.max_mem_alloc_size // 16) // size
         # OpenCL does not promise that work-groups see each other's writes within a launch. NVIDIA and PoCL do.
         self.resident = generation >= _VOLTA or (is_pocl(device) and not is_gpu(device))
         self._features = {

@@ -14,6 +14,12 @@ MEETING = 1080
 """Of all work-groups, timed as a stage with no work."""
 ENTRIES = 350
 """A turn of a loop that reads entries and writes them. An estimate, within 15% of pooling's measured times."""
+NANOSECONDS_A_BYTE = 0.02
+"""That a work-group moves through the L2 cache, while all the others do too."""
+ATTENTION_PRODUCT = 10
+"""For each run that an item of attention reads from local memory."""
+WARPGROUP_JOB, WARPGROUP_TURNS = 2500, {2: 500, 4: 850}
+"""The start of a warp-groups' tile, and a turn of it, by its blocks across."""
 _SCHEDULERS = 4
 """Warps that a multiprocessor can start an instruction for at once."""
 _SECTOR_BYTES, _LINE_RUNS = 32, 8

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from dfa.basics.parts import ceil_div, round_up
 from dfa.devices.memory import View
 from dfa.devices.opencl import records
 from dfa.devices.opencl.encoder import Encoder
@@ -14,6 +15,10 @@ from dfa.devices.ops import Matmul, Optimize
 
 RUN = 4
 """Neighbouring numbers that a work-item reads or writes at once."""
+BLOCK = 64
+"""The side of the squares that a copy in bf16 is stored in."""
+_WIDEST_TILE = 4
+"""In blocks."""
 
 
 class Axis(NamedTuple):
@@ -47,6 +52,25 @@ class Addressing(NamedTuple):
         )
 
 
+class Blocks(NamedTuple):
+    """A matrix's copy in bf16. No slots means no copy."""
+
+    down: int = 0
+    across: int = 0
+    slots: int = 0
+
+    @staticmethod
+    def of(matrix: Addressing) -> Blocks:
+        """With blocks of zeros to spare, so that no tile reaches past it."""
+        down, across = (round_up(ceil_div(axis.length, BLOCK), _WIDEST_TILE) for axis in (matrix.rows, matrix.columns))
+        return Blocks(down, across, matrix.slots)
+
+    @property
+    def size(self) -> int:
+        """In numbers of float32."""
+        return self.slots * self.down * self.across * BLOCK * BLOCK // 2
+
+
 class Product(NamedTuple):
     """All of a matmul but where its matrices begin. Layers of one shape have equal products."""
 
@@ -66,6 +90,13 @@ class Product(NamedTuple):
     states: int
     state_spacing: int
     rounded: bool
+    copy: Blocks = Blocks()
+    """Of `out`, which its epilogue keeps in step."""
+
+    def epilogue(self, rows: int, columns: int) -> tuple[object, ...]:
+        """The fields of the kernel's struct of that name, for tiles that together reach this far."""
+        matrices = (matrix.covered(rows, columns) for matrix in (self.out, self.start, self.side))
+        return self.finish, self.activation, *matrices, self.state_spacing, self.copy
 
     @property
     def held(self) -> int:
@@ -93,7 +124,7 @@ def product_of(op: Matmul, record: records.Matmul, encoder: Encoder) -> tuple[Pr
         rows,
         columns,
         depth,
-        _addressing(a_rows, a_columns, record.a._replace(offset=a_offset)),
+        addressing(a_rows, a_columns, record.a._replace(offset=a_offset)),
         _plain(record.b, *b_shape, b_taps),
         _plain(record.ending.out, rows, columns, out_taps),
         _plain(record.start, rows, columns, out_taps),
@@ -140,10 +171,10 @@ def _plain(operand: Operand, rows: int, columns: int, taps: int = 1) -> Addressi
     row_axis = Axis.strided(rows, operand.stride)
     if taps > 1:
         row_axis = Axis(rows, 0, rows // taps, taps, (taps * operand.stride, operand.stride, 0))
-    return _addressing(row_axis, Axis.strided(columns, 1), operand)
+    return addressing(row_axis, Axis.strided(columns, 1), operand)
 
 
-def _addressing(rows: Axis, columns: Axis, operand: Operand) -> Addressing:
+def addressing(rows: Axis, columns: Axis, operand: Operand) -> Addressing:
     slot_size = operand.slot_size if operand.slots > 1 else 0
     distances = operand.offset, slot_size, *rows.steps, columns.inner, *columns.steps[1:]
     contiguous = not columns.table and columns.steps[0] == 1

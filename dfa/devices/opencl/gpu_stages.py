@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dfa.devices.hazards import Access, accesses
-from dfa.devices.memory import Matrix
-from dfa.devices.ops import Gather, GatherImages, Matmul, Op, Score
+from dfa.devices.memory import Matrix, View
+from dfa.devices.ops import Elementwise, Gather, GatherImages, Matmul, Op, Reduce, Score
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +25,10 @@ class Node:
     """Whether it takes two stages: one for partial sums, and one to add them."""
     ahead: int = 0
     """1 if it does the next tick's work, at the end of this one."""
+    number: int = 0
+    """Its place in the tick."""
+    readers: frozenset[int] | None = None
+    """The numbers of all that read its result, if nothing beyond this tick can."""
 
 
 class Link(NamedTuple):
@@ -45,6 +49,24 @@ class _Touch(NamedTuple):
 
     def chains_to(self, other: _Touch) -> bool:
         return self.by_rows and other.by_rows and self.access.view.rows == other.access.view.rows
+
+
+def with_readers(nodes: Sequence[Node]) -> list[Node]:
+    """Numbers them, and finds who touches each result that is in a temporary matrix, until its place is used again."""
+    latest: dict[Matrix, dict[View, int]] = defaultdict(dict)
+    readers: dict[int, set[int]] = {}
+    for number, node in enumerate(nodes):
+        made = node.op.out if isinstance(node.op, Elementwise | Reduce) else None
+        for _, (view, _, writes) in accesses(node.op, node.op.lag):
+            for written, writer in latest[view.matrix].items():
+                if view.overlaps(written) and not (writes and made):  # other writers may read it in place
+                    readers[writer].add(number)
+        if made and made.matrix.temporary:
+            latest[made.matrix][made], readers[number] = number, set()
+    return [
+        replace(node, number=number, readers=frozenset(readers[number]) if number in readers else None)
+        for number, node in enumerate(nodes)
+    ]
 
 
 def stages(nodes: Sequence[Node]) -> list[list[Chain]]:

@@ -7,7 +7,7 @@ from enum import IntEnum
 from itertools import product as combinations
 from typing import NamedTuple
 
-from dfa.basics.parts import ceil_div, round_up
+from dfa.basics.parts import ceil_div, power_of_two, round_up
 from dfa.devices.opencl.gpu_layout import RUN, Product
 
 WARP = 32
@@ -34,6 +34,13 @@ class Gpu(NamedTuple):
     """Runs that fit in a work-group's local memory."""
     number_bytes: int = 4
     tensor_cores: bool = False
+    warpgroups: bool = False
+    """Whether it has Hopper's instructions for whole blocks."""
+
+    def rows_a_job(self, rows: int) -> int:
+        """So that there are no more jobs than multiprocessors. A few rows are a power of two, as tiles need."""
+        share = ceil_div(rows, self.units)
+        return power_of_two(share) if share <= 8 else round_up(share, 8)
 
 
 class Method(IntEnum):
