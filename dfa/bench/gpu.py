@@ -8,8 +8,11 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dfa.basics import machine
 from dfa.bench import gpu_check, jobs
+from dfa.bench.block_race import TIMED, BlockRace
 from dfa.bench.contestants import process
 from dfa.bench.contestants.base import Task
 from dfa.bench.contestants.process import Entry, Processes
@@ -18,11 +21,12 @@ from dfa.bench.workloads import CONVOLUTIONAL, STANDARD, Workload, drawn, sample
 from dfa.devices.opencl import runtime
 from dfa.errors import DfaError
 
-PARTS = ("check", "standard", "convolution", "drawn", "wide")
+PARTS = ("check", "standard", "convolution", "drawn", "wide", "blocks")
 WIDE = Workload((4096, 4096, 4096, 4096, 10), 4096, "sgd")
 ROUNDS = 8
 MOST_STEPS = 500
 """In an epoch. PyTorch captures them all."""
+_WIDE_STEPS, _BLOCK_STEPS = 24, 100
 
 _PEERS = [
     ("PyTorch eager", "cuda", "eager"),
@@ -30,6 +34,13 @@ _PEERS = [
     ("JAX", "jax", "in-out unrolled"),
     ("JAX", "jax", "in-out unrolled graph"),
     ("JAX", "jax", "out-in unrolled"),
+]
+_BF16 = [("dfa, bf16", "dfa", "opencl:gpu bf16"), ("PyTorch compile, bf16", "cuda bf16", "default")]
+_BLOCK_PEERS = [
+    ("PyTorch eager", "torch", "cuda eager"),
+    ("PyTorch compile", "torch", "cuda compile"),
+    ("JAX", "jax", ""),
+    ("JAX", "jax", "graph"),
 ]
 _OURS = OURS, "dfa", "opencl:gpu"
 
@@ -61,26 +72,36 @@ def run(path: Path, saved: dict[str, Any], parts: Sequence[str], sources: Mappin
         "standard": [(workload, [_OURS, *_PEERS]) for workload in STANDARD],
         "convolution": [(CONVOLUTIONAL, [_OURS, *_PEERS])],
         "drawn": [(workload, [_OURS, *_PEERS]) for workload in drawn()[:4]],
-        "wide": [(WIDE, [_OURS, ("dfa, bf16", "dfa", "opencl:gpu bf16"), _PEERS[0]])],
+        "wide": [(WIDE, [_OURS, _PEERS[0], *_BF16])],
     }
     if "check" in parts:
         result["check"] = gpu_check.check()
         jobs.save_result(path, "gpu", result)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "2")
     with ThreadPoolExecutor(len(machine.usable_cores())) as pool:
+        cases = TIMED[:4] if "blocks" in parts else ()
+        block_races = [pool.submit(BlockRace, case, _BLOCK_STEPS, "opencl:gpu", _BLOCK_PEERS) for case in cases]
         heats = {part: [_enter(pool, *each, sources) for each in fields[part]] for part in parts if part in fields}
     for part, own in heats.items():
         result[part] = [_timed(heat) for heat in own]
         jobs.save_result(path, "gpu", result)
-    for heat in (heat for own in heats.values() for heat in own):
-        heat.processes.close()
+    if block_races:
+        result["blocks"] = [race.result().timed() for race in block_races]
+        jobs.save_result(path, "gpu", result)
+    with ThreadPoolExecutor() as pool:
+        pool.map(BlockRace.close, [race.result() for race in block_races])
+        pool.map(Processes.close, [heat.processes for own in heats.values() for heat in own])
     return result
 
 
 def _enter(
     pool: ThreadPoolExecutor, workload: Workload, field: Sequence[tuple[str, str, str]], sources: Mapping[str, str]
 ) -> _Heat:
-    task = Task(workload, "dfa", *samples_for(workload, sources), ROUNDS + 2, workload.rate)
+    images, labels = samples_for(workload, sources)
+    if workload == WIDE:
+        repeated = np.arange(_WIDE_STEPS * workload.batch) % len(labels)
+        images, labels = images[repeated], labels[repeated]
+    task = Task(workload, "dfa", images, labels, ROUNDS + 2, workload.rate)
     steps = {Entry(*entry, len(machine.usable_cores())): min(task.steps, MOST_STEPS) for entry in field}
     processes = Processes(gpu=True)
     return _Heat(workload, processes, pool.submit(Race, processes, task, steps))

@@ -23,6 +23,9 @@ def tables(result: Row) -> str:
             parts += [f"## {title}: µs a DFA step in float32", _steps(result[part])]
     if "wide" in result:
         parts += [f"## {result['wide'][0]['workload']}", _wide(result["wide"][0])]
+    if "blocks" in result:
+        about = "AdamW in float32, by medians. Each peer runs backprop and DFA, and its faster counts."
+        parts += ["## Transformers and residual networks: µs a step", about, _blocks(result["blocks"])]
     if rows := [row for part in (*_TITLES, "wide") for row in result.get(part, [])]:
         about = "Each stage is timed alone, with its barrier. The widest network's are in bf16."
         parts += ["## Where our time goes", about, _stages(rows)]
@@ -54,6 +57,15 @@ def _wide(row: Row) -> str:
         rate, limit = row["flop"] / seconds, row["matmul_rates"]["bf16" if "bf16" in name else "float32"]
         lines.append([name, microseconds(seconds), f"{rate / 1e12:.0f}", f"{limit / 1e12:.0f}", f"{rate / limit:.0%}"])
     return table(["Library", "µs a step", "TFLOP/s", "cuBLAS on one 8,192³ matmul", "Of that"], lines)
+
+
+def _blocks(rows: Sequence[Row]) -> str:
+    def cells(row: Row) -> Iterable[str]:
+        leads = (f"**{min(row['peers'].values()) / row['ours'][rule]:.2f}x**" for rule in ("dfa", "backprop"))
+        return row["case"], *map(microseconds, [*row["ours"].values(), *row["peers"].values()]), *leads
+
+    header = ["Network", "DFA", "Local", "Backprop", *rows[0]["peers"], "DFA's lead", "Backprop's lead"]
+    return table(header, map(cells, rows))
 
 
 def _stages(rows: Sequence[Row]) -> str:

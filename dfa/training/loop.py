@@ -171,7 +171,7 @@ class Loop:
         elif traced:
             leg = left[:traced]
         else:
-            leg = left[: min(self._leg, sweep.longest_leg)]
+            leg = left[: self._leg]
         if traced:
             trace = traced_leg(self._run.worker, sweep, leg, traced)
             self._world.attempt(partial(write_text, self._folder.path / TRACE, trace), [0])

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from dfa.basics.arrays import Array
 from dfa.bench.contestants.block_network import Operations, PeerNetwork, Values
+from dfa.bench.contestants.with_jax import GRAPHS
 
 
 class JaxOperations(Operations):
@@ -49,7 +50,11 @@ def _biased(x: Values, bias: Values | None) -> Values:
 def stepper(
     network: PeerNetwork, tensors: Mapping[str, Array], xs: Array, ys: Array, rule: str, variant: str
 ) -> Callable[[], object]:
-    """It takes a step of Adam on each batch, compiled whole, with its state donated."""
+    """It takes a step of Adam on each batch, compiled whole, with its state donated.
+
+    The variant `graph` is for a GPU. It makes one loop of all the steps, within a CUDA graph.
+    """
+    jax.config.update("jax_default_matmul_precision", "highest")  # or a GPU would round to TF32
     fixed = {name: jnp.array(values) for name, values in tensors.items() if name.endswith("feedback")}
     weights = {name: jnp.array(values) for name, values in tensors.items() if name not in fixed}
     state = [weights, *(jax.tree.map(jnp.zeros_like, weights) for _ in range(2))]
@@ -72,4 +77,12 @@ def stepper(
             state[:] = step(state, fixed, x, y)
         jax.block_until_ready(state)
 
-    return run
+    @partial(jax.jit, donate_argnums=0, compiler_options=GRAPHS if variant == "graph" else None)
+    def steps(state: Values, fixed: Values, stacked: Values) -> Values:
+        return jax.lax.scan(lambda state, batch: (step(state, fixed, *batch), None), state, stacked)[0]
+
+    def run_as_one() -> None:
+        state[:] = jax.block_until_ready(steps(state, fixed, stacked))
+
+    stacked = jnp.array(xs), jnp.array(ys)
+    return run_as_one if variant == "graph" else run

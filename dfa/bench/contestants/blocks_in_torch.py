@@ -46,8 +46,8 @@ class TorchOperations(Operations):
         return functional.cross_entropy(sums.flatten(0, -2), labels.flatten())
 
 
-def _leaves(tensors: Mapping[str, Array]) -> dict[str, Values]:
-    leaves = {name: torch.tensor(values) for name, values in tensors.items()}
+def _leaves(tensors: Mapping[str, Array], device: str = "cpu") -> dict[str, Values]:
+    leaves = {name: torch.tensor(values, device=device) for name, values in tensors.items()}
     for name, values in leaves.items():
         if values.ndim == 4 and name.endswith("weight"):
             leaves[name] = values.contiguous(memory_format=torch.channels_last)
@@ -63,16 +63,39 @@ def gradients(network: PeerNetwork, tensors: Mapping[str, Array], x: Array, y: A
 def stepper(
     network: PeerNetwork, tensors: Mapping[str, Array], xs: Array, ys: Array, rule: str, variant: str
 ) -> Callable[[], object]:
-    """It takes a step of fused AdamW on each batch. Variants are eager and compile."""
-    leaves, batches = _leaves(tensors), list(zip(torch.tensor(xs), torch.tensor(ys), strict=True))
-    optimizer = torch.optim.AdamW(list(leaves.values()), 1e-3, fused=True)
-    loss = torch.compile(network.loss, dynamic=False) if variant == "compile" else network.loss
+    """It takes a step of fused AdamW on each batch. Variants are eager and compile.
+
+    With `cuda` as well, all the steps are replayed as one graph, in strict float32.
+    """
+    on_gpu = "cuda" in variant
+    device = "cuda" if on_gpu else "cpu"
+    leaves = _leaves(tensors, device)
+    batches = list(zip(torch.tensor(xs, device=device), torch.tensor(ys, device=device), strict=True))
+    optimizer = torch.optim.AdamW(list(leaves.values()), 1e-3, fused=True, capturable=on_gpu)
+    loss = torch.compile(network.loss, dynamic=False) if "compile" in variant else network.loss
     torch.set_flush_denormal(True)
 
-    def run() -> None:
-        for x, y in batches:
+    def run(count: int | None = None) -> None:
+        for x, y in batches[:count]:
             optimizer.zero_grad()
             loss(leaves, x, y, rule).backward()
             optimizer.step()
 
-    return run
+    return _captured(run) if on_gpu else run
+
+
+def _captured(run: Callable[[int | None], None]) -> Callable[[], None]:
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = True
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        run(3)  # to compile, and to make the optimizer's state
+    with torch.cuda.graph(graph, stream=stream):
+        run(None)
+
+    def replay(kept: object = run) -> None:  # the graph uses the tensors that `run` holds
+        graph.replay()
+        torch.cuda.synchronize()
+
+    return replay

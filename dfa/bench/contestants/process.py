@@ -20,6 +20,7 @@ _CLASSES = {
     "torch": "with_torch.Torch",
     "torch bf16": "with_torch_bf16.TorchBf16",
     "cuda": "with_cuda.Cuda",
+    "cuda bf16": "with_cuda.CudaBf16",
     "sklearn": "with_sklearn.Sklearn",
 }
 

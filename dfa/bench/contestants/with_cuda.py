@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dfa.bench.contestants.base import Task
 from dfa.bench.contestants.with_torch import Torch
+from dfa.bench.contestants.with_torch_bf16 import TorchBf16
 
 _ALIGNED = 4
 """Numbers between two steps' rates. Compiled code would copy an argument that is not aligned to 16 bytes."""
@@ -70,3 +71,7 @@ class Cuda(Torch):
                 times.append(began.elapsed_time(ended) / 1e3)
             rates[name] = 2 * size**3 / min(times)
         return rates
+
+
+class CudaBf16(Cuda, TorchBf16):
+    """Mixed precision, for a mode of `torch.compile`."""

@@ -15,7 +15,7 @@ import numpy as np
 from dfa.basics.arrays import Array
 from dfa.bench.contestants.base import Contestant, Task
 
-_GRAPHS = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,WHILE,CONDITIONAL"}
+GRAPHS = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,WHILE,CONDITIONAL"}
 
 
 class Jax(Contestant):
@@ -43,7 +43,7 @@ class Jax(Contestant):
                 partial(self._step, b), state, xs, unroll=4 if "unrolled" in words else 1
             ),
             donate_argnums=0,
-            compiler_options=_GRAPHS if "graph" in words else None,
+            compiler_options=GRAPHS if "graph" in words else None,
         )
         self._once = jax.jit(self._step, donate_argnums=1)
 

@@ -11,8 +11,8 @@ from dfa.bench.contestants.with_torch import Torch
 class TorchBf16(Torch):
     """For dense networks. It rounds each matrix once a step, which is as seldom as autocast does."""
 
-    def __init__(self, task: Task, variant: str) -> None:
-        super().__init__(task, variant)
+    def __init__(self, task: Task, variant: str, device: str = "cpu") -> None:
+        super().__init__(task, variant, device)
         self._inputs, self._feedback = self._inputs.bfloat16(), [matrix.bfloat16() for matrix in self._feedback]
 
     def _gradients(self, x: Tensor, y: Tensor) -> list[Tensor]:
