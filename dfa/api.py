@@ -133,8 +133,12 @@ def _watch(callback: Callback, run: Run, row: Row) -> bool:
 
     def deltas(pieces: list[Slice]) -> list[Array]:
         own = {piece: sweep.last_delta(piece, run.data.training_rows) for piece in pieces if piece in worker.parameters}
-        parts = [worker.world.move(own.get(piece), worker.placement.owner[piece], 0) for piece in pieces]
-        return [np.hstack([part for part in parts if part is not None])] if worker.world.rank == 0 else []
+        columns = []
+        for piece in pieces:
+            owners = worker.placement.twins(worker.placement.owner[piece])
+            shares = (worker.world.move(own.get(piece), owner, 0) for owner in owners)
+            columns.append([share for share in shares if share is not None])
+        return [np.hstack([np.vstack(shares) for shares in columns])] if worker.world.rank == 0 else []
 
     trained = [
         pieces

@@ -51,7 +51,7 @@ INLINE real share_of_mean(const Memory *memory, int step, long position) {
 INLINE long target_of(const Memory *memory, RECORD(Score) op, int step, uint row, real *share) {
   const uint positions = op->positions, sample = positions == 1 ? row : row / positions;
   const long position = (long)step * memory->batch + sample;
-  *share = share_of_mean(memory, step, position);
+  *share = sample < memory->batch ? share_of_mean(memory, step, position) : 0;  // the last replica may have spare rows
   if (positions == 1) return sample_at(memory, position);
   *share /= positions;
   return sample_at(memory, position) * positions + row - sample * positions;

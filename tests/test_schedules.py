@@ -1,5 +1,7 @@
 """Placement, schedules and the simulator, with no processes."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -60,12 +62,11 @@ def test_placement_follows_measured_costs():
 @settings(max_examples=300)
 @given(
     networks, st.integers(1, 40), st.booleans(), st.sampled_from(["dfa", "backprop", None]),
-    st.integers(1, 6), st.integers(0, 6), st.integers(1, 9),
+    st.integers(1, 6), st.integers(0, 6), st.integers(1, 9), st.sampled_from([1, 1, 2, 3]),
 )  # fmt: skip
-def test_no_deadlock_with_synchronous_sends(network, ranks, balanced, rule, micro_batches, delay, batch):
-    schedule = Schedule(
-        network, place(network, ranks, balanced=balanced), batch, rule, micro_batches, delay * (rule == "dfa")
-    )
+def test_no_deadlock_with_synchronous_sends(network, ranks, balanced, rule, micro_batches, delay, batch, replicas):
+    placement = replace(place(network, max(1, ranks // replicas), balanced=balanced), replicas=replicas)
+    schedule = Schedule(network, placement, batch, rule, micro_batches, delay * (rule == "dfa"), splits=True)
     assert simulate(schedule, lambda rank, task: 1.0, FREE).steady > 0
 
 

@@ -52,6 +52,7 @@ CASES = (
     Case({"rule": "local", "layers": "transformer160h1", **_TEXT}),
     Case({"rule": "backprop", "layers": "2xtransformer24h2", **_TEXT}, ranks=2),
     Case({"micro_batches": 2}, ranks=2),
+    Case({"rule": "backprop", "replicas": 2, "clip": 1}, ranks=2),
     Case({"rule": "backprop", **_IMAGES}, ranks=2),
 )
 
@@ -71,7 +72,7 @@ def check() -> list[dict[str, Any]]:
 def _compare(case: Case, data: Path) -> dict[str, Any]:
     source = data.with_name(_TEXT_FILE) if "task" in case.flags else data
     flags = _SMOOTH | case.flags | {"data": source, "threads": 1}
-    expected = _trained(flags | {"device": "numpy", "precision": "float64"}, 1, data.parent)
+    expected = _trained(flags | {"device": "numpy", "precision": "float64", "replicas": 1}, 1, data.parent)
     first, second = (_trained(flags | {"device": "opencl:gpu"}, case.ranks, data.parent) for _ in range(2))
     error = np.max(
         [np.abs(first[name] - values).max() / (np.abs(values).max() or 1) for name, values in expected.items()]

@@ -18,7 +18,7 @@ def stage_times(run: Run) -> list[dict[str, object]]:
     device, sweep = run.worker.device, run.training
     assert isinstance(device, GpuDevice)
     plan = device.plan([op for task in sweep.schedule.tasks[0] for op in sweep.ops[task]])
-    program = device.compiled(plan, sweep.schedule.batch)
+    program = device.compiled(plan, sweep.schedule.whole_batch)
 
     def seconds(stage: int, ticks: int) -> float:
         began = perf_counter()

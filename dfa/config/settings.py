@@ -150,6 +150,9 @@ class Settings:
         1, parse.integer(1, 256), "M", "pipeline each batch in M parts; the update is the same"
     )
     delay: int = _setting(0, parse.integer(0, 1024), "D", "let the forward pass run up to D steps ahead of the errors")
+    replicas: int = _setting(
+        1, parse.integer(1, 4096), "R", "copies of the pipeline, which share the ranks and each batch"
+    )
     placement: str = _choice("paper", ("paper", "balanced"), "a slice a rank when ranks allow, or always equal shares")
     transport: str = _choice("auto", ("auto", "messages"), "auto uses an MPI shared-memory window where it can")
 

@@ -40,12 +40,12 @@ class Arrays(NamedTuple):
         """From rank 0. A host keeps one copy: in a shared window, or in its page cache if the file is mapped."""
         if world.size == 1:
             return self
-        readers = [placement.owner[piece] for piece in placement.layers[0]]
+        readers = sorted(rank for piece in placement.layers[0] for rank in placement.twins(placement.owner[piece]))
         if path := world.from_root(lambda: _whole_file(self.inputs)):
             inputs: Array | None = world.attempt(lambda: mapped(path), readers)
         else:
             inputs = world.spread(self.inputs, readers)
-        scorers = list(range(world.size)) if all_score else [placement.helper]
+        scorers = list(range(world.size) if all_score else placement.twins(placement.helper))
         return Arrays(self.rows, inputs, world.spread(self.targets, scorers))
 
 

@@ -112,7 +112,7 @@ class View(NamedTuple):
     def span(self, slot: int = 0) -> slice:
         """The stretch of the arena that holds this view in one slot."""
         strips = list(self.strips())
-        base = slot * self.matrix.slot_size
+        base = slot % self.matrix.slots * self.matrix.slot_size
         last = strips[-1]
         return slice(
             base + strips[0].offset, base + last.offset + (len(self.rows) - 1) * last.stride + len(last.columns)
@@ -154,6 +154,12 @@ class Arena:
     def overlay(room: View, rows: int, width: int, stride: int) -> View:
         """A matrix laid over room that is already reserved."""
         return Matrix((Strip(range(width), room.span().start, stride),), rows, 1, 0).whole
+
+    @staticmethod
+    def within(whole: View, offset: int, rows: int, width: int, stride: int) -> View:
+        """A matrix that shows a stretch of another, which has one slot."""
+        strip = Strip(range(width), whole.span().start + offset, stride)
+        return Matrix((strip,), rows, 1, 0, base=whole.matrix).whole
 
     @staticmethod
     def patches(images: View, window: Window) -> View:

@@ -140,8 +140,8 @@ class NumpyDevice(Device):
         if len(op.error.columns) > z.shape[1]:
             error = np.hstack([error, *formulas.signal(error, y)])
         scores[:, 0] = terms.sum(axis=1)
-        left = self._total - step * batch
-        self._put(op.error, step, np.where(samples[:, None] < left, error / (min(batch, left) * op.positions), 0))
+        left = min(batch, self._total - step * batch)
+        self._put(op.error, step, np.where(samples[:, None] < left, error / (left * op.positions), 0))
 
     def _by_sample(self, op: ops.RowOp, view: View, step: int) -> Array:
         """[samples, rows, columns], where a shared view has one sample."""

@@ -93,6 +93,8 @@ class Matmul(Op):
     role: Role = Role.FORWARD
     weights: Matrix | None = None
     """Those that it reads, or steps, or makes the δ for. A device may take a run of such matmuls panel by panel."""
+    first_sample: int = 0
+    """With `scaling`: the place in the batch of the first row of `a`'s matrix."""
     READ = "a", "b", "start"
 
     @property
@@ -121,6 +123,7 @@ class Matmul(Op):
             self.rounded,
             self.role,
             self.weights,
+            self.first_sample,
             lag=self.lag,
         )
 
@@ -193,7 +196,7 @@ class Score(RowOp):
 
     Each row of `scores` gets (loss, index of the largest output). `error` gets the gradient of the batch's
     mean loss, and beside it, if it is twice as wide, the rule's signal. Both are zero in rows past the
-    last sample, so a short batch needs no other care.
+    last sample or the batch, so a short batch needs no other care.
     """
 
     outputs: View

@@ -7,6 +7,7 @@ from dfa.devices.base import Device
 from dfa.devices.memory import Arena, Matrix, Panel, View
 from dfa.network import Slice
 from dfa.parallel.actions import ring_slots
+from dfa.parallel.replicas import WIDTH
 from dfa.parallel.schedule import Schedule, Value
 
 
@@ -20,6 +21,7 @@ class Buffers:
         """`steps` is the most in one pass over the data."""
         self.schedule, self.device, self._arena, self._steps = schedule, device, arena, steps
         self._network, self._ring = schedule.network, ring_slots(schedule, rank)
+        self.replica, self.first_row = schedule.placement.replica(rank), schedule.first_row(rank)
         self._views: dict[Hashable, View] = {}
         self.rates: set[tuple[float, float]] = set()
         """The learning rates and decays that have a table of factors."""
@@ -32,6 +34,10 @@ class Buffers:
         return view.cut(range(samples.start * tall, samples.stop * tall))
 
     def place_of(self, value: Value) -> View:
+        if value.source and value.is_between_replicas:
+            arrives = value.kind == "gradient" and value.replica != self.replica
+            name, part = ("arrived", value.replica) if arrives else (value.kind, value.micro)
+            return self._between_replicas(name, value.source).cut(self.schedule.shared(value.source).part(part))
         if value.source is None:
             whole = self._message(value.kind, value)
         elif value.target is None:
@@ -81,6 +87,17 @@ class Buffers:
         return self._reserved(("gradient", matrix), matrix.rows, _panels_of(matrix), 1).cut(
             weights.rows, weights.columns
         )
+
+    def shared(self, kind: str, piece: Slice, name: str) -> View:
+        """One tensor within a replica's "gradient" of a slice, or within the "total" of all replicas'."""
+        if (kind, piece, name) not in self._views:
+            spot, whole = self.schedule.shared(piece).spots[name], self._between_replicas(kind, piece)
+            self._views[kind, piece, name] = Arena.within(whole, *spot)
+        return self._views[kind, piece, name]
+
+    def _between_replicas(self, kind: str, piece: Slice) -> View:
+        rows = self.schedule.sharers * self.schedule.shared(piece).part_rows
+        return self._reserved((kind, piece), rows, [Panel(WIDTH, WIDTH)], 1)
 
     def scaling(self) -> View:
         return self._table("scaling", 2, self._network.inputs, 1)

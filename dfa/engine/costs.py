@@ -78,12 +78,12 @@ def time_tasks(
 
     Tasks take turns, so each finds the caches as it does in training.
     """
-    network, samples = schedule.network, schedule.batch * _MOST_REPEATS
-    rounded = rounded_layers(device, network, schedule.batch, filled)
+    network, samples = schedule.network, schedule.whole_batch * _MOST_REPEATS
+    rounded = rounded_layers(device, network, schedule.whole_batch, filled)
     job = Job(schedule, samples, Learning([0.0] * len(network.layers), rounded=rounded))
     if device.compiles_programs:
         arena = Arena()
-        parameters = {piece: Parameters(device, arena, schedule, piece) for piece in schedule.placement.owned[rank]}
+        parameters = {piece: Parameters(device, arena, schedule, piece) for piece in schedule.placement.pieces(rank)}
         lowered = Sweep(job, rank, device, arena, parameters).ops
         return {task: max(1e-7, device.estimated_seconds(ops)) for task, ops in lowered.items()}
     worker, random = Worker(World(rank), device, [job], np.array([[1.0], [0.0]])), np.random.default_rng(0)

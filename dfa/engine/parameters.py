@@ -8,9 +8,8 @@ import numpy as np
 from dfa.basics.arrays import Array
 from dfa.devices.base import Device
 from dfa.devices.memory import Arena, Panel, View
-from dfa.engine.slice_graph import stored_shape
 from dfa.network import Network, Slice, mirror_name
-from dfa.network.block import weights_in
+from dfa.network.block import stored_shape, weights_in
 from dfa.parallel.schedule import Schedule
 from dfa.rules import Rules
 from dfa.rules.arrivals import feedback_columns

@@ -34,7 +34,9 @@ class Runner:
         self._slots = ring_slots(schedule, rank)
         if isinstance(link, Mail):
             whole = [op for action in actions(schedule, rank) for op in self._lowered(action)]
-            self._fused = [Bound(Compute(schedule.tasks[rank]), device.bind(whole, schedule.batch))] if whole else []
+            self._fused = (
+                [Bound(Compute(schedule.tasks[rank]), device.bind(whole, schedule.whole_batch))] if whole else []
+            )
         else:
             self._fused = self._bind(actions(schedule, rank))
         self.seconds = {Compute: 0.0, Start: 0.0, Wait: 0.0}
@@ -74,7 +76,7 @@ class Runner:
         return self._bind(actions(self._schedule, self._rank, fuse=False))
 
     def program(self, tasks: list[Task]) -> Program:
-        return self._device.bind(self._lowered(Compute(tasks)), self._schedule.batch)
+        return self._device.bind(self._lowered(Compute(tasks)), self._schedule.whole_batch)
 
     def _lowered(self, action: Action) -> list[Op]:
         if isinstance(action, Compute):
@@ -85,7 +87,7 @@ class Runner:
         bound = []
         for action in todo:
             if ops := self._lowered(action):
-                bound.append(Bound(action, self._device.bind(ops, self._schedule.batch)))
+                bound.append(Bound(action, self._device.bind(ops, self._schedule.whole_batch)))
             elif not isinstance(action, Compute) and isinstance(self._link, Messages):
                 bound.append(Bound(action, None, self._link.calls(action)))
         return bound

@@ -3,7 +3,7 @@
 It is written for one sample. Arguments are found by name, in `slice_memory.py`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from itertools import islice
@@ -20,7 +20,7 @@ from dfa.graph.rewriting import substituted
 from dfa.graph.samples import summed
 from dfa.lowering import lowerable
 from dfa.network import mirror_name
-from dfa.network.block import Block, traced, weights_in
+from dfa.network.block import Block, stored_shape, traced, weights_in
 from dfa.passes.options import Options
 from dfa.rules import local
 from dfa.rules.arrivals import Arrivals, Feedback
@@ -72,6 +72,8 @@ class Situation:
     readout: Shape | None = None
     """Under a local rule: as it is stored."""
     clip: float | None = None
+    replicas: int = 1
+    """That add up their gradients before the step."""
 
 
 class SliceGraph(NamedTuple):
@@ -81,15 +83,18 @@ class SliceGraph(NamedTuple):
     """A cotangent for each target, and then any hidden error."""
     update: dict[str, Node]
     """By the tensor's name: its step, or else its gradient."""
+    step: dict[str, Node]
+    """With replicas, the steps. They read the totals of what `update` has."""
 
     @property
     def outputs(self) -> list[Node]:
-        return [*self.forward, *self.backward, *self.update.values()]
+        return [*self.forward, *self.backward, *self.update.values(), *self.step.values()]
 
     def with_outputs(self, outputs: Sequence[Node]) -> "SliceGraph":
         nodes = iter(outputs)
         forward, backward = list(islice(nodes, len(self.forward))), list(islice(nodes, len(self.backward)))
-        return SliceGraph(forward, backward, dict(zip(self.update, nodes, strict=True)))
+        update = dict(zip(self.update, islice(nodes, len(self.update)), strict=True))
+        return SliceGraph(forward, backward, update, dict(zip(self.step, nodes, strict=True)))
 
 
 @lru_cache(512)
@@ -107,7 +112,7 @@ def derived(situation: Situation) -> SliceGraph:
     output = images.framed(graph.reshape(h, (1, *h.shape)), frame) if frame and any(frame.corner) else h
     rule = situation.rule
     if rule is None:
-        return SliceGraph([output], [], {})
+        return SliceGraph([output], [], {}, {})
 
     given, extras = _arrivals(situation, h), dict[str, Node]()
     if situation.readout:
@@ -125,19 +130,31 @@ def derived(situation: Situation) -> SliceGraph:
         copies = {node: graph.elementwise("copy", node) for node in stored.values()}
         sums = dict(zip(sums, _with_weights(list(sums.values()), h, copies), strict=True))
         forward += [node for node in graph.ordered(sums.values()) if node in copies.values()]
-    if situation.clip:
-        sums = _clipped(sums, situation.clip)
     if situation.readout:
         stored[READOUT] = readout
     if rule.learns_feedback:
         stored["feedback"], sums["feedback"] = given.feedback.stored, given.feedback.gradient(given.signal.node)
 
     # The first weights are stepped last, and are then still in the cache for the next forward pass.
-    update = {name: sums[name] for name in reversed(sums)}
+    sums = {name: sums[name] for name in reversed(sums)}
+    sums |= {name: _share_of_mean(value, situation.replicas) for name, value in statistics.items()}
+    backward = _backward(situation, down, h, stored)
+    if situation.replicas == 1:
+        return SliceGraph(forward, backward, _steps(situation, sums, stored, statistics), {})
+    totals = {name: graph.argument(node.shape, Name("total", name)) for name, node in sums.items()}
+    return SliceGraph(forward, backward, sums, _steps(situation, totals, stored, statistics))
+
+
+def _steps(
+    situation: Situation, sums: Mapping[str, Node], stored: Mapping[str, Node], statistics: Container[str]
+) -> dict[str, Node]:
+    """`sums` has the whole batch's gradients, and the means of its statistics."""
+    update = {name: node for name, node in sums.items() if name not in statistics}
+    if situation.clip:
+        update |= _clipped({name: update[name] for name in reversed(update) if name != "feedback"}, situation.clip)
     if situation.steps:
         update = {name: Node("step", node.shape, (node, stored[name])) for name, node in update.items()}
-    update |= {name: _following(value, stored[name]) for name, value in statistics.items()}
-    return SliceGraph(forward, _backward(situation, down, h, stored), update)
+    return update | {name: _following(mean, stored[name]) for name, mean in sums.items() if name in statistics}
 
 
 def _backward(situation: Situation, down: Node, h: Node, stored: Mapping[str, Node]) -> list[Node]:
@@ -159,11 +176,15 @@ def _clipped(gradients: Mapping[str, Node], limit: float) -> dict[str, Node]:
     return {name: (Tensor(node) * factor).node for name, node in gradients.items()}
 
 
-def _following(statistic: Node, running: Node) -> Node:
-    """A running mean's step towards a statistic's mean over the batch."""
+def _share_of_mean(statistic: Node, replicas: int) -> Node:
     each_sample = graph.elementwise("at_least", statistic, statistic)
     mean = Tensor(summed(statistic)) / Tensor(summed(each_sample))
-    new = Tensor(running) + MOMENTUM * (mean - Tensor(running))
+    return (mean / replicas if replicas > 1 else mean).node
+
+
+def _following(mean: Node, running: Node) -> Node:
+    """A running mean's step towards a statistic's mean over the batch."""
+    new = Tensor(running) + MOMENTUM * (Tensor(mean) - Tensor(running))
     return Node("assigned", running.shape, (new.node, running))
 
 
@@ -192,12 +213,6 @@ def activations_in(block: Block) -> list[Formula]:
     for rewrite in passes.BEFORE_AUTODIFF:
         outputs = rewrite(outputs, Options())
     return [node.detail for node in graph.ordered(outputs) if node.primitive == "activation"]
-
-
-def stored_shape(block: Block, width: int, name: str) -> tuple[int, int]:
-    """Weights are stored as their matmul reads them, with a column for each neuron."""
-    weights = weights_in(block, width).get(name)
-    return (weights.terms, weights.columns) if weights else graph.argument(block.parameters(width)[name]).matrix_shape
 
 
 def _parameter(name: str, shape: Shape) -> Node:

@@ -66,6 +66,8 @@ class SliceMemory(Context):
                 return buffers.passed_back(buffers.schedule.placement.layers[piece.layer + 1][index], piece)
             case "slope below", int(index) if slope := self._slopes_below[index]:
                 return slope
+            case "total", str(name):
+                return buffers.shared(kind, piece, name)
             case "key", _:
                 return buffers.keys()
             case "late offsets", _:

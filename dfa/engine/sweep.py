@@ -65,7 +65,7 @@ class Sweep:
         schedule = self.schedule = job.schedule
         self.learning, self._bounds = job.learning, job.bounds
         self._rank, self._device = rank, device
-        self.buffers = Buffers(schedule, rank, device, arena, ceil_div(job.samples, schedule.batch))
+        self.buffers = Buffers(schedule, rank, device, arena, ceil_div(job.samples, schedule.whole_batch))
         self._late_offsets = job.late_offsets if device.skips_zeros else None
         keeps_outputs, keeps_zeros = job.keeps_outputs and device.formulas.dense_targets, self._late_offsets is not None
         self._memory = Memory(arena, device.spare_numbers)
@@ -77,7 +77,7 @@ class Sweep:
                 self.buffers.place_of(value)
         ops = {task: self.tasks.ops(task) for task in schedule.tasks[rank]}
         self.ops = {task: [] if task.kind in job.skipped else found for task, found in ops.items()}
-        self.longest_leg = max(1, _STAGED_NUMBERS // (schedule.batch * schedule.network.inputs))
+        self.longest_leg = max(1, _STAGED_NUMBERS // (schedule.whole_batch * schedule.network.inputs))
         """The steps whose samples fit in a staging area, in case they are streamed."""
 
     def bind(self, scaling: Array, link: Link | None) -> None:
@@ -97,7 +97,7 @@ class Sweep:
         )
         if not self._streams:
             self._device.feed(inputs, targets, order)
-        return range(ceil_div(len(order), self.schedule.batch))
+        return range(ceil_div(len(order), self.schedule.whole_batch))
 
     def run(self, steps: range, events: list[Event] | None = None) -> None:
         if not (self._streams and steps):
@@ -111,11 +111,11 @@ class Sweep:
             self.runner.run(steps, events, some)
 
     def run_all(self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32]) -> Array | None:
-        """One whole pass. The helper gets its results."""
+        """One whole pass. A helper gets its results."""
         steps = self.begin(inputs, targets, order)
         for first in steps[:: self.longest_leg]:
             self.run(steps[first : first + self.longest_leg])
-        return self.results(steps) if self._rank == self.schedule.placement.helper else None
+        return self.results(steps) if self.schedule.placement.helps(self._rank) else None
 
     def replayer(self, like: Array) -> Callable[[Array], Array]:
         """For one rank and a batch of one: a function from a sample to its outputs, with everything bound
@@ -152,23 +152,39 @@ class Sweep:
         if self.buffers.has("keys"):
             self._fill(self.buffers.keys(), keys[:, None])
         if self.buffers.has("moves") and moves is not None:
-            self._fill(self.buffers.moves(), moves)
+            self._fill(self.buffers.moves(), moves.take(self._positions(range(len(keys))), axis=0, mode="clip"))
 
     def results(self, steps: range) -> Array:
-        """On the helper, a row for each sample, or position, of these steps: its loss and best output, then all its
+        """On a helper, a row for each sample, or position, of these steps: its loss and best output, then all its
         outputs, where kept.
         """
         views = [getattr(self.buffers, name)() for name in ("scores", "predictions") if self.buffers.has(name)]
         rows = np.hstack([self._device.read_steps(view, steps) for view in views])
-        return rows[: (len(self._order) - steps.start * self.schedule.batch) * self.schedule.network.positions]
+        return rows[np.repeat(self._are_real(steps), self.schedule.network.positions)]
+
+    def samples_of(self, steps: range) -> NDArray[np.int32]:
+        """Those that `results` is for."""
+        return self._order[self._positions(steps)[self._are_real(steps)]]
+
+    def _positions(self, steps: range) -> NDArray[np.int64]:
+        """In the pass, of this replica's rows."""
+        rows = self.buffers.first_row + np.arange(self.schedule.batch)
+        return np.add.outer(np.arange(steps.start, steps.stop) * self.schedule.whole_batch, rows).ravel()
+
+    def _are_real(self, steps: range) -> NDArray[np.bool]:
+        in_batch = self.buffers.first_row + np.arange(self.schedule.batch) < self.schedule.whole_batch
+        return np.tile(in_batch, len(steps)) & (self._positions(steps) < len(self._order))
 
     def last_delta(self, piece: Slice, samples: int) -> Array:
-        """A built-in block's δa, in the last step of a pass this long. A convolution has a row for each pixel."""
-        (step, row), lowering = divmod(samples - 1, self.schedule.batch), self.tasks.lowerings[piece]
+        """This replica's δa, in the last step of a pass this long. A convolution has a row for each pixel."""
+        (step, last), lowering = divmod(samples - 1, self.schedule.whole_batch), self.tasks.lowerings[piece]
+        rows = len(range(last + 1)[self.buffers.first_row :][: self.schedule.batch])
+        if not rows:
+            return np.zeros((0, piece.width), self._device.dtype)
 
         def read(node: graph.Node) -> Array:
             view = lowering.place(node).stored
-            return self._device.read(self.buffers.of_samples(view, range(row + 1)), step % view.matrix.slots)
+            return self._device.read(self.buffers.of_samples(view, range(rows)), step % view.matrix.slots)
 
         nodes = graph.ordered(self.tasks.graphs[piece].outputs)
         delta = read(next(beneath(node.inputs[0]) for node in nodes if node.primitive == "sum_rows"))
@@ -185,7 +201,7 @@ class Sweep:
 
     def _stage(self, steps: range, ticks: range) -> None:
         """Reads just the samples that these ticks use, in the order that they lie on the disk."""
-        (inputs, targets), batch = self._data, self.schedule.batch
+        (inputs, targets), batch = self._data, self.schedule.whole_batch
         assert inputs is not None
         readers = [task for task in self.schedule.tasks[self._rank] if self._reads_samples(task)]
         used = [tick - lag for lag in {task.lag for task in readers} for tick in ticks if tick - lag in steps]

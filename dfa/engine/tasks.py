@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from dfa import graph
 from dfa.devices.memory import View
-from dfa.devices.ops import Elementwise, Gather, GatherImages, Op, Score
+from dfa.devices.ops import Dropout, Elementwise, Gather, GatherImages, Matmul, Op, Score
 from dfa.engine import slice_graph
 from dfa.engine.buffers import Buffers
 from dfa.engine.learning import Learning
@@ -19,7 +19,7 @@ from dfa.lowering import Lowering
 from dfa.lowering.builder import stretched
 from dfa.lowering.memory import Memory
 from dfa.network import Slice
-from dfa.parallel.schedule import Task
+from dfa.parallel.schedule import Task, Value
 from dfa.passes.keep_zeros import input_matmuls
 from dfa.passes.options import Options
 from dfa.rules import cotangents
@@ -51,10 +51,15 @@ class Tasks:
     def ops(self, task: Task) -> list[Op]:
         rows = self._schedule.rows(task.micros)
         if task.piece is None:
-            return list(self._score(rows))
-        ops = self.lowerings[task.piece].ops(task.kind, rows)
-        if task.kind == "forward" and task.piece.layer == 0:
+            ops = list(self._score(rows))
+        elif task.kind == "sum":
+            ops = list(self._sum(task.piece))
+        else:
+            ops = self.lowerings[task.piece].ops(task.kind, rows)
+        if task.kind == "forward" and task.piece and task.piece.layer == 0:
             ops = [*self._gather(task.piece, rows), *ops]
+        if self._buffers.first_row:
+            ops = [_further_down(op, self._buffers.first_row) for op in ops]
         return [replace(op, lag=task.lag) for op in ops] if task.lag else ops
 
     def situation(self, piece: Slice) -> Situation:
@@ -94,6 +99,7 @@ class Tasks:
             spreads_error=schedule.spreads_error(index),
             readout=self._parameters[piece].tensors[READOUT].values.shape if rule and rule.route == "local" else None,
             clip=learning.clip,
+            replicas=schedule.sharers,
         )
 
     def _targets(self, piece: Slice) -> list[Slice]:
@@ -110,9 +116,12 @@ class Tasks:
             destinations[step.backward[-1]] = buffers.hidden_error()
         if not self._learning.rates:
             destinations |= {node: buffers.gradient(own.tensors[name].values) for name, node in step.update.items()}
+        if step.step:
+            destinations |= {node: buffers.shared("gradient", piece, name) for name, node in step.update.items()}
         inputs = buffers.output(piece.layer - 1) if piece.layer else self._samples(piece)
         context = SliceMemory(piece, buffers, own, self._learning, inputs, list(map(self._slopes.get, targets)))
         phases = {"forward": step.forward, "backward": step.backward, "update": list(step.update.values())}
+        phases["step"] = list(step.step.values())
         lowering = self.lowerings[piece] = Lowering(phases, context, self._memory, destinations)
         for node in graph.ordered(step.outputs):
             if node.primitive == "scaled_above":
@@ -132,6 +141,16 @@ class Tasks:
         elif out.matrix.copies:
             yield Gather(out, buffers.scaling(), samples=rows)
 
+    def _sum(self, piece: Slice) -> Iterator[Op]:
+        """This replica's part of the gradients, added in the replicas' order."""
+        buffers, own = self._buffers, self._buffers.replica
+        total = buffers.place_of(Value("total", own, piece, replica=own))
+        replicas = range(self._schedule.sharers)
+        so_far, *terms = (buffers.place_of(Value("gradient", own, piece, replica=other)) for other in replicas)
+        for term in terms:
+            yield Elementwise(total, "add", (so_far, term), samples=range(len(total.rows)))
+            so_far = total
+
     def _score(self, samples: range) -> Iterator[Op]:
         """e = (softmax(a_N) - y) / n, or the like for another loss."""
         buffers, scored = self._buffers, self._schedule.scored
@@ -146,6 +165,16 @@ class Tasks:
             yield Score(
                 outputs, buffers.error().cut(rows), buffers.scores().cut(rows), self._network.positions, samples=rows
             )
+
+
+def _further_down(op: Op, samples: int) -> Op:
+    """For a replica whose share starts at this sample of the batch. Only these operations care which they have."""
+    if isinstance(op, Matmul):
+        return replace(op, first_sample=samples)
+    if isinstance(op, Gather | GatherImages | Dropout | Score):
+        shift = samples * (op.positions if isinstance(op, Score) else 1)
+        return replace(op, samples=range(op.samples.start + shift, op.samples.stop + shift))
+    return op
 
 
 def _joined(out: View, source: View, rows: range) -> Iterator[Op]:

@@ -22,6 +22,7 @@ Source = Callable[[str, Slice], Array]
 """source(name, slice): those neurons' rows of one of a layer's tensors, as a model file has them."""
 
 _PORTION = 1 << 22  # numbers that a rank loads, sends or saves at a time
+_COPIES_FOR_REPLICAS = 8  # of a gradient: as made, sent, arrived and summed, and two slots of mail each way
 _LARGEST_BUFFER = 2**31 - 1  # kernels address a batch's activations with 32 bits
 
 
@@ -33,7 +34,7 @@ class Worker:
         self.world, self.device = world, device
         first = jobs[0].schedule
         self.network, self.placement = first.network, first.placement
-        self.is_helper = world.rank == first.placement.helper
+        self.is_helper = first.placement.helps(world.rank)
         self.tensor_names = tensor_names(first.network, first.rule)
         world.attempt(lambda: self._check_memory(jobs), world.neighbours[:1])
         world.attempt(lambda: self._allocate(jobs))
@@ -62,22 +63,24 @@ class Worker:
     def scatter(self, name: str, source: Source | None, pieces: Iterable[Slice] | None = None) -> None:
         """Fills tensors from a source that only rank 0 has."""
         for piece, part in self.portions(name, pieces):
-            values = self.world.move(source(name, part) if source else None, 0, self.placement.owner[piece])
-            if values is not None:
-                self.parameters[piece].load(name, part, values)
+            rows = source(name, part) if source else None
+            for owner in self.placement.twins(self.placement.owner[piece]):
+                if (values := self.world.move(rows, 0, owner)) is not None:
+                    self.parameters[piece].load(name, part, values)
 
     def collect(self, name: str, pieces: Iterable[Slice], destination: int = 0) -> Iterator[Array]:
         """Streams these slices' rows of a tensor to one rank. Their owners must run this to its end too."""
         for piece, part in self.portions(name, pieces):
-            own = self.parameters[piece].fetch(name, part) if piece in self.parameters else None
-            values = self.world.move(own, self.placement.owner[piece], destination)
+            owner = self.placement.owner[piece]
+            own = self.parameters[piece].fetch(name, part) if owner == self.world.rank else None
+            values = self.world.move(own, owner, destination)
             if values is not None:
                 yield values
 
     def _allocate(self, jobs: Sequence[Job]) -> None:
         arena, rank = Arena(), self.world.rank
         self.parameters = {
-            piece: Parameters(self.device, arena, jobs[0].schedule, piece) for piece in self.placement.owned[rank]
+            piece: Parameters(self.device, arena, jobs[0].schedule, piece) for piece in self.placement.pieces(rank)
         }
         self.parameter_bytes = arena.size * self.device.dtype.itemsize
         self.sweeps = [Sweep(job, rank, self.device, arena, self.parameters) for job in jobs]
@@ -93,9 +96,11 @@ class Worker:
         copies = 1 + self.device.formulas.states if first.rule else 1
         if first.micro_batches > 1:
             copies += 1  # the gradient so far
+        if first.sharers > 1:
+            copies += _COPIES_FOR_REPLICAS
         for rank in self.world.neighbours:
             rows = sum(job.schedule.batch * ring_slots(job.schedule, rank) for job in jobs)
-            for piece in self.placement.owned[rank]:
+            for piece in self.placement.pieces(rank):
                 layer = network.layers[piece.layer]
                 shape = network.tensor_shape("feedback", piece.layer) if "direct" in first.rules.routes else None
                 feedback = math.prod(shape[1:]) if shape else 0

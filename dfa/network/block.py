@@ -128,6 +128,12 @@ def weights_in(block: Block, width: int) -> dict[str, Weights]:
     return weights_of(_traced(block, width))
 
 
+def stored_shape(block: Block, width: int, name: str) -> tuple[int, int]:
+    """Weights are stored as their matmul reads them, with a column for each neuron."""
+    weights = weights_in(block, width).get(name)
+    return (weights.terms, weights.columns) if weights else graph.argument(block.parameters(width)[name]).matrix_shape
+
+
 def _traced(block: Block, width: int) -> Node:
     x = graph.argument(block.input_shape, Name("input"), per_sample=True)
     shapes = block.parameters(width)

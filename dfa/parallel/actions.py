@@ -1,5 +1,6 @@
 """Derives a rank's messages from its tasks."""
 
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from dfa.parallel.schedule import Schedule, Task, Value
@@ -53,10 +54,11 @@ def actions(schedule: Schedule, rank: int, fuse: bool = True) -> list[Action]:
             v: min(task.lag, awaited.get(v, task.lag)) for v in schedule.needs(task) if schedule.maker(v) != rank
         }
     result: list[Action] = []
-    if sent:
-        result.append(Wait(sent, ring_slots(schedule, rank)))
-    if awaited:
-        result.append(Start(list(awaited)))
+    # What passes between replicas has one slot. It is free again by the next step, whose sums depend on this one's.
+    slots = ring_slots(schedule, rank)
+    reclaimed = _by_lag(sent, lambda value: schedule.lag_of(value) + 1 if value.is_between_replicas else slots)
+    result += [Wait(values, lag) for lag, values in reclaimed.items()]
+    result += [Start(values, lag) for lag, values in _by_lag(awaited, schedule.lag_of).items()]
     for task in tasks:
         if missing := [value for value in schedule.needs(task) if awaited.get(value) == task.lag]:
             result.append(Wait(missing, task.lag))
@@ -67,5 +69,12 @@ def actions(schedule: Schedule, rank: int, fuse: bool = True) -> list[Action]:
         else:
             result.append(Compute([task]))
         if ready := [value for value in schedule.makes(task) if value in schedule.readers]:
-            result.append(Start(ready))
+            result.append(Start(ready, schedule.lag_of(ready[0])))
     return result
+
+
+def _by_lag(values: Iterable[Value], lag_of: Callable[[Value], int]) -> dict[int, list[Value]]:
+    groups: dict[int, list[Value]] = {}
+    for value in values:
+        groups.setdefault(lag_of(value), []).append(value)
+    return groups

@@ -41,7 +41,10 @@ class Prediction(NamedTuple):
 
 
 def paper_model(costs: Costs, placement: Placement) -> Prediction:
-    """T_parallel = Σ forward + the slowest rank's updates. Backprop's backward passes take turns too."""
+    """T_parallel = Σ forward + the slowest rank's updates. Backprop's backward passes take turns too.
+
+    The costs are those of one replica's share of the batch.
+    """
     serial = sum(max(cost.forward + cost.backward for cost in map(costs.of, pieces)) for pieces in placement.layers)
     updates = max(sum(costs.of(piece).update for piece in pieces) for pieces in placement.owned)
-    return Prediction(sum(costs.totals()), serial + costs.score + updates)
+    return Prediction(sum(costs.totals()) * placement.replicas, serial + costs.score + updates)

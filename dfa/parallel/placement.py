@@ -22,12 +22,27 @@ class Placement:
     """Slices go to ranks in the network's order, so neighbouring layers share a node wherever they can."""
 
     owned: tuple[tuple[Slice, ...], ...]
-    """Each rank's slices: at most one of any layer."""
+    """The slices of each rank of the first replica: at most one of any layer."""
     helper: int
+    replicas: int = 1
+    """Copies of that pipeline, on the ranks that follow."""
 
     @property
     def ranks(self) -> int:
-        return len(self.owned)
+        return len(self.owned) * self.replicas
+
+    def replica(self, rank: int) -> int:
+        return rank // len(self.owned)
+
+    def twins(self, rank: int) -> range:
+        """The rank that has this one's place in each replica."""
+        return range(rank % len(self.owned), self.ranks, len(self.owned))
+
+    def pieces(self, rank: int) -> tuple[Slice, ...]:
+        return self.owned[rank % len(self.owned)]
+
+    def helps(self, rank: int) -> bool:
+        return rank in self.twins(self.helper)
 
     @cached_property
     def owner(self) -> dict[Slice, int]:
@@ -42,7 +57,7 @@ class Placement:
         return list(layers.values())
 
     def describe(self, rank: int) -> str:
-        pieces = self.owned[rank]
+        pieces = self.pieces(rank)
         whole = [piece.layer for piece in pieces if len(self.layers[piece.layer]) == 1]
         parts = []
         for piece in pieces:
@@ -50,9 +65,10 @@ class Placement:
                 parts.append(f"layer {piece.layer}[{piece.start}:{piece.stop}]")
             elif piece.layer == whole[0]:
                 parts.append(f"layers {whole[0]}-{whole[-1]}" if len(whole) > 1 else f"layer {piece.layer}")
-        if rank == self.helper:
+        if self.helps(rank):
             parts.append("helper")
-        return ", ".join(parts) or "idle"
+        text = ", ".join(parts) or "idle"
+        return f"replica {self.replica(rank)}, {text}" if self.replicas > 1 else text
 
 
 def estimated_costs(network: Network) -> list[float]:

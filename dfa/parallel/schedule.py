@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 from dfa.basics.parts import LINE, ceil_div, even_parts, round_up, row_stride
 from dfa.network import Network, Slice
 from dfa.parallel.placement import Placement
+from dfa.parallel.replicas import WIDTH, Shared
 from dfa.rules import Rules
 from dfa.rules.rule import Rule
 
@@ -20,23 +21,32 @@ from dfa.rules.rule import Rule
 class Task(NamedTuple):
     """At tick t, a task works on step t - lag."""
 
-    kind: Literal["forward", "score", "backward", "update"]
+    kind: Literal["forward", "score", "backward", "update", "sum", "step"]
+    """With replicas, an update only finds its gradients. They are then summed, and the weights stepped."""
     piece: Slice | None
     """None for `score`, the helper's task."""
     micros: range
     lag: int = 0
+    replica: int = 0
 
 
 class Value(NamedTuple):
     """One micro-batch of a slice's output, of the error, or of what backprop passes from `source` down to `target`.
 
-    The hidden error is the one by a head's input.
+    The hidden error is the one by a head's input. A gradient or a total is one part of a slice's, which `micro`
+    numbers: see replicas.py.
     """
 
-    kind: Literal["output", "error", "hidden error", "back"]
+    kind: Literal["output", "error", "hidden error", "back", "gradient", "total"]
     micro: int
     source: Slice | None = None
     target: Slice | None = None
+    replica: int = 0
+    """That makes it."""
+
+    @property
+    def is_between_replicas(self) -> bool:
+        return self.kind in ("gradient", "total")
 
 
 def lag(delay: int, layer: int, last: int) -> int:
@@ -48,13 +58,37 @@ def lag(delay: int, layer: int, last: int) -> int:
 class Schedule:
     network: Network
     placement: Placement
-    batch: int
+    whole_batch: int
     rule: str | None = None
     """None runs only the forward pass."""
     micro_batches: int = 1
     delay: int = 0
     scored: bool = True
     """Whether there are targets to compare the outputs with."""
+    splits: bool = False
+    """Whether replicas share each batch. Otherwise each goes through its samples on its own."""
+
+    @property
+    def sharers(self) -> int:
+        return self.placement.replicas if self.splits else 1
+
+    @property
+    def batch(self) -> int:
+        """A replica's rows. Any that lie past the whole batch count for nothing."""
+        return ceil_div(self.whole_batch, self.sharers)
+
+    def first_row(self, rank: int) -> int:
+        """Of a rank's replica, in the whole batch."""
+        return self.placement.replica(rank) * self.batch if self.splits else 0
+
+    def shared(self, piece: Slice) -> Shared:
+        if piece not in self._shared:
+            self._shared[piece] = Shared.of(self.network, piece, self.rule_of(piece.layer) or Rule(), self.sharers)
+        return self._shared[piece]
+
+    @cached_property
+    def _shared(self) -> dict[Slice, Shared]:
+        return {}
 
     @cached_property
     def rules(self) -> Rules:
@@ -86,6 +120,17 @@ class Schedule:
         return lag(self.delay, layer, self.network.last) if self.rules[layer].route == "direct" else 0
 
     def needs(self, task: Task) -> list[Value]:
+        others = (replica for replica in range(self.sharers) if replica != task.replica)
+        if task.kind == "sum":
+            return [Value("gradient", task.replica, task.piece, replica=other) for other in others]
+        if task.kind == "step":
+            return [Value("total", other, task.piece, replica=other) for other in others]
+        return [value._replace(replica=task.replica) for value in self._needed_in_pipeline(task)]
+
+    def makes(self, task: Task) -> list[Value]:
+        return [value._replace(replica=task.replica) for value in self._made(task)]
+
+    def _needed_in_pipeline(self, task: Task) -> list[Value]:
         layers, piece = self.placement.layers, task.piece
         if piece is None:
             return [Value("output", micro, source) for micro in task.micros for source in layers[-1]]
@@ -101,14 +146,17 @@ class Schedule:
             return [Value("hidden error", micro) for micro in task.micros]
         return [Value("error", micro) for micro in task.micros]
 
-    def makes(self, task: Task) -> list[Value]:
+    def _made(self, task: Task) -> list[Value]:
         piece = task.piece
         if piece is None:
             return [Value("error", micro) for micro in task.micros]
         if task.kind == "forward":
             return [Value("output", micro, piece) for micro in task.micros]
         if task.kind == "update":
-            return []
+            is_last = task.micros.stop == len(self.micro_rows)
+            return [Value("gradient", part, piece) for part in range(self.sharers) if is_last and part != task.replica]
+        if task.kind in ("sum", "step"):
+            return [Value("total", task.replica, piece)] if task.kind == "sum" else []
         below = self.placement.layers[piece.layer - 1] if self.passes_back(piece.layer) else []
         values = [Value("back", micro, piece, target) for micro in task.micros for target in below]
         return values + [Value("hidden error", micro) for micro in task.micros if self.spreads_error(piece.layer)]
@@ -128,11 +176,18 @@ class Schedule:
 
     def numbers(self, value: Value) -> int:
         """The length of a value's message."""
+        if value.source and value.is_between_replicas:
+            return self.shared(value.source).part_rows * WIDTH
         tall, width, stride = self.layout(value)
         return (len(self.micro_rows[value.micro]) * tall - 1) * stride + round_up(width, LINE)
 
     def maker(self, value: Value) -> int:
-        return self.placement.owner[value.source] if value.source else self.placement.helper
+        first = self.placement.owner[value.source] if value.source else self.placement.helper
+        return self.placement.twins(first)[value.replica]
+
+    def lag_of(self, value: Value) -> int:
+        """Of the task that makes it."""
+        return self.lag(value.source.layer) if value.source and value.is_between_replicas else 0
 
     @cached_property
     def readers(self) -> dict[Value, list[int]]:
@@ -146,7 +201,9 @@ class Schedule:
 
     @cached_property
     def tasks(self) -> list[list[Task]]:
-        return [self._tasks(rank) for rank in range(self.placement.ranks)]
+        pipeline = [self._tasks(rank) for rank in range(len(self.placement.owned))]
+        replicas = range(self.placement.replicas)
+        return [[task._replace(replica=replica) for task in tasks] for replica in replicas for tasks in pipeline]
 
     def _tasks(self, rank: int) -> list[Task]:
         pieces = self.placement.owned[rank]
@@ -180,7 +237,14 @@ class Schedule:
             for group in (groups if self.lag(piece.layer) == 0 else [range(count)])
         ]
         if self.placement.ranks > 1:
-            return tasks + sorted(updates, key=lambda task: (-task.lag, task.micros.start))
+            updates.sort(key=lambda task: (-task.lag, task.micros.start))
+            # Each slice's gradient travels while the later ones are worked out.
+            shared = [task._replace(micros=range(count)) for task in updates if task.micros.stop == count]
+            sums, steps = (
+                [task._replace(kind="sum") for task in shared],
+                [task._replace(kind="step") for task in shared],
+            )
+            return tasks + updates + (sums + steps if self.sharers > 1 else [])
         # With nobody waiting, each update is put off until just before the layer's next forward pass.
         # The arithmetic is the same, and the weights cross the memory bus once instead of twice.
         for update in updates:
@@ -191,7 +255,7 @@ class Schedule:
     def _stages_after(self) -> list[int]:
         """For each rank, the most ranks that its output still passes through before the error is known."""
         placement = self.placement
-        stages = [0] * placement.ranks
+        stages = [0] * len(placement.owned)
         for rank in reversed(range(placement.helper)):
             top = placement.owned[rank][-1].layer
             above = placement.layers[top + 1] if top < self.network.last else []

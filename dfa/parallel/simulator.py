@@ -93,7 +93,7 @@ class _Walk:
                         if 0 <= tick - task.lag < self._steps:
                             self.clocks[rank] += self._seconds(rank, task)
                             if task.kind == "score":
-                                self.errors[tick] = self.clocks[rank]
+                                self.errors[tick] = max(self.errors[tick], self.clocks[rank])
                 elif 0 <= tick - action.lag < self._steps:
                     for value in action.values:
                         yield from self._transfer(rank, value, tick - action.lag, isinstance(action, Start))

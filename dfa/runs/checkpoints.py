@@ -62,7 +62,8 @@ def save_checkpoint(worker: Worker, names: list[str], folder: RunFolder, progres
 
     def write(rank: int, writer: int) -> None:
         network, shapes, found = worker.network, {}, []
-        for piece, name in product(worker.placement.owned[rank], names):
+        pieces = () if worker.placement.replica(rank) else worker.placement.pieces(rank)  # all replicas are alike
+        for piece, name in product(pieces, names):
             shape, rows = network.tensor_shape(name, piece.layer), network.share(name, piece)
             if shape and rows:
                 shapes[f"layers.{piece.layer}.{name}[{rows.start}:{rows.stop}]"] = (rows.width, *shape[1:])

@@ -50,9 +50,11 @@ class Console:
         pipeline = f", {len(schedule.micro_rows)} micro-batches" if settings.micro_batches > 1 else ""
         if settings.delay:
             pipeline += f", delay {settings.delay}"
+        if settings.replicas > 1:
+            pipeline += f", shared by {settings.replicas} replicas"
         self.say(
             f"rule     {rule}, {settings.optimizer} at {rate} ({settings.lr_schedule}), "
-            f"batch {schedule.batch}{pipeline}"
+            f"batch {schedule.whole_batch}{pipeline}"
         )
         threads = f", {_count(worker.device.threads, 'thread')} a rank" if worker.device.shares_memory else ""
         for device in dict.fromkeys(world.gather_all(worker.device.name + threads)):
@@ -76,9 +78,9 @@ class Console:
 
     def plan(self, costs: Costs, placement: Placement) -> None:
         self.say(f"network  {costs.network}, {costs.network.parameters:,} parameters")
-        for rank, pieces in enumerate(placement.owned):
-            seconds = sum(sum(costs.of(piece)) for piece in pieces)
-            if rank == placement.helper:
+        for rank in range(placement.ranks):
+            seconds = sum(sum(costs.of(piece)) for piece in placement.pieces(rank))
+            if placement.helps(rank):
                 seconds += costs.score
             self.say(f"rank {rank:<3} {seconds * 1e6:10,.1f} µs a step  {placement.describe(rank)}")
         self.say(f"the paper's model predicts a speed-up of {paper_model(costs, placement).speedup:.2f}x")

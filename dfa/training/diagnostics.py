@@ -43,7 +43,8 @@ def diagnose(run: Run) -> list[Row]:
         weights = flat(piece, vectors=False)
         products = (update, gradient), (update, update), (gradient, gradient), (weights, weights)
         sums[piece.layer] += [*(np.vdot(*pair) for pair in products), np.sum(~alive[piece]), len(alive[piece])]
-    return [_row(index, *totals) for index, totals in enumerate(np.sum(worker.world.gather_all(sums), axis=0).tolist())]
+    first_replica = worker.world.gather_all(sums)[: len(worker.placement.owned)]
+    return [_row(index, *totals) for index, totals in enumerate(np.sum(first_replica, axis=0).tolist())]
 
 
 def _row(layer: int, dot: float, own: float, true: float, weights: float, dead: float, units: float) -> Row:

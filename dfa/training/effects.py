@@ -53,8 +53,20 @@ def check_outputs(settings: Settings, description: Description) -> None:
         )
 
 
+def check_replicas(settings: Settings, ranks: int) -> None:
+    if ranks % settings.replicas:
+        raise DfaError(
+            f"--replicas {settings.replicas} needs a multiple of {settings.replicas} ranks, and this job has {ranks}. "
+            "Change either: a resumed run may too"
+        )
+
+
 def check_batches(settings: Settings, description: Description, batch: int) -> None:
-    if description.network.mixes_samples and batch // settings.micro_batches < 2:
+    if batch < settings.replicas:
+        raise DfaError(f"{settings.replicas} replicas cannot share a batch of {batch}: raise --batch-size")
+    if description.network.mixes_samples and batch % settings.replicas:
+        raise DfaError("with batch normalisation, --batch-size must be a multiple of --replicas")
+    if description.network.mixes_samples and batch // settings.replicas // settings.micro_batches < 2:
         raise DfaError("batch normalisation needs at least 2 samples in each micro-batch: raise --batch-size")
 
 

@@ -40,7 +40,7 @@ class Loop:
     def __init__(self, run: Run, folder: RunFolder, console: Console, progress: Progress, stopping: Stopping) -> None:
         self._run, self._folder, self._console, self._stopping = run, folder, console, stopping
         self._world, self._targets = run.worker.world, run.data.encoding.targets
-        self.progress, batch = progress, run.training.schedule.batch
+        self.progress, batch = progress, run.training.schedule.whole_batch
         # Batch normalisation would get poor statistics from a short last batch, so it leaves that out.
         rows = run.data.training_rows
         self._epoch_steps = rows // batch if run.worker.network.mixes_samples else ceil_div(rows, batch)
@@ -59,7 +59,7 @@ class Loop:
             epoch = len(progress.rows) + 1
             order, held_out = self._run.data.orders(self._run.settings, epoch)
             steps = min(self._epoch_steps, self._all_steps - self._earlier_steps)
-            order = order[: steps * self._run.training.schedule.batch]
+            order = order[: steps * self._run.training.schedule.whole_batch]
             if self._epoch(epoch, order):
                 self._finish_epoch(epoch, len(order), held_out)
                 if watcher and watcher(self._run, progress.rows[-1]):
@@ -109,27 +109,19 @@ class Loop:
         """Trains what is left of an epoch. False if it is stopped first."""
         run, progress, began = self._run, self.progress, perf_counter()
         arrays = run.data.training_arrays(run.settings.seed, epoch)
-        steps = self._begin(epoch, arrays, order)
+        steps, batch = self._begin(epoch, arrays, order), run.training.schedule.whole_batch
         while progress.epoch_steps < len(steps):
             left = self._after_tracking(steps) if run.tracker else steps[progress.epoch_steps :]
             leg = self._run_leg(left, epoch == self.epochs and not progress.epoch_steps)
-            samples = order[leg.start * run.training.schedule.batch : leg.stop * run.training.schedule.batch]
-            score: Row = {}
-            if run.worker.is_helper:
-                score = scoring.score(run, run.training.results(leg), arrays, samples)
-            loss, due = score.get("loss", -math.inf), perf_counter() - self._saved >= run.settings.checkpoint_seconds
-            news = [
-                math.inf if math.isnan(loss) else loss,
-                score.get("accuracy", 0),
-                perf_counter() - began,
-                due,
-                self._stopping.reason(),
-            ]
-            loss, accuracy, seconds, due, stop = self._world.largest(np.array(news)).tolist()
+            samples, own = len(order[leg.start * batch : leg.stop * batch]), scoring.sums(run, leg, arrays)
+            due = perf_counter() - self._saved >= run.settings.checkpoint_seconds
+            news = np.array([perf_counter() - began, due, self._stopping.reason(), *own.ravel()])
+            seconds, due, stop, *scores = self._world.largest(news).tolist()
+            loss, accuracy = (np.reshape(scores, (2, -1)).sum(axis=1) / samples).tolist()
             progress.steps, progress.epoch_steps = progress.steps + len(leg), leg.stop
             progress.epoch_seconds += seconds
-            progress.epoch_loss += loss * len(samples)
-            progress.epoch_hits += accuracy * len(samples)
+            progress.epoch_loss += loss * samples
+            progress.epoch_hits += accuracy * samples
             self._check(loss, DIVERGED_LOSS if run.settings.scale != "none" or self._targets.labels else math.inf)
             if len(leg) == self._leg:
                 self._leg = max(1, min(16 * len(leg), int(len(leg) * LEG_SECONDS / seconds)))
@@ -151,7 +143,7 @@ class Loop:
         if sweep.buffers.has("keys") or settings.flip or settings.crop:
             random, crop = generator(STEP_DRAWS, settings.seed, epoch), settings.crop
             keys = random.integers(0, 1 << 24, len(steps))
-            rows = len(steps) * sweep.schedule.batch
+            rows = len(steps) * sweep.schedule.whole_batch
             moves = random.integers([-crop, -crop, 0], [crop, crop, settings.flip], (rows, 3), endpoint=True)
             sweep.set_draws(keys, moves)
         return steps

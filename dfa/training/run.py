@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from dfa.basics.parts import ceil_div
 from dfa.config.settings import Settings
 from dfa.data.dataset import Dataset, Fingerprint, Zeros
 from dfa.data.preparation import Precedent, load
@@ -27,7 +28,7 @@ from dfa.runs.description import Description
 from dfa.training import tracking
 from dfa.training.console import Console
 from dfa.training.defaults import batch_rows, completed, layer_rates
-from dfa.training.effects import check_batches, check_effects, check_outputs
+from dfa.training.effects import check_batches, check_effects, check_outputs, check_replicas
 from dfa.training.precedent import precedent
 from dfa.training.start import initialise, restore
 
@@ -62,6 +63,7 @@ class Outline(NamedTuple):
         ranks: int | None = None,
     ) -> Outline:
         """`ranks` is for a plan of another size than this job."""
+        world.attempt(lambda: check_replicas(settings, ranks or world.size), [0])
         earlier = world.attempt(lambda: precedent(settings, checkpoint), [0])
         data = world.attempt(lambda: loader(settings, earlier), [0])
         bare = world.from_root(lambda: data.without_arrays())
@@ -85,15 +87,16 @@ class Outline(NamedTuple):
         )
         samples = settings.steps * batch if settings.steps else bare.training_rows * (settings.epochs or 1)
         total = 2 * network.sample_work * samples
+        share = ceil_div(batch, settings.replicas)
         device = open_device(
-            world, settings, formulas, Demand(network.step_work(batch, trains=True), total), console.say
+            world, settings, formulas, Demand(network.step_work(share, trains=True), total), console.say
         )
         plain = not (settings.flip or settings.crop or network.layers[0].input_frame)
         zeros = world.from_root(lambda: data.zeros() if data and plain and batch >= _LATE_OFFSETS_FROM else Zeros())
         if device.rounds and zeros.filled > _ROUNDED_ABOVE:
             zeros = Zeros()
-        budget = BUDGET if (ranks or world.size) > 1 else 0  # a lone rank has no placement to choose
-        costs = world.from_root(lambda: measure_costs(device, network, batch, settings.rule, zeros.filled, budget))
+        budget = BUDGET if (ranks or world.size) > settings.replicas else 0  # a lone rank has no placement to choose
+        costs = world.from_root(lambda: measure_costs(device, network, share, settings.rule, zeros.filled, budget))
         return Outline(
             settings, data or bare, description, batch, device, costs, all(world.gather_all(device.exact_slices)), zeros
         )
@@ -108,7 +111,14 @@ class Outline(NamedTuple):
             for index in range(len(network.layers))
             if settings.clip or (index < network.last and "local" in rules.routes)
         ]
-        return place(network, ranks, self.costs.totals() if exact else None, settings.placement == "balanced", whole)
+        costs, balanced = self.costs.totals() if exact else None, settings.placement == "balanced"
+        return replace(place(network, ranks // settings.replicas, costs, balanced, whole), replicas=settings.replicas)
+
+    def schedule(self, placement: Placement) -> Schedule:
+        settings, network = self.settings, self.description.network
+        return Schedule(
+            network, placement, self.batch, settings.rule, settings.micro_batches, settings.delay, splits=True
+        )
 
 
 @dataclass(frozen=True)
@@ -135,7 +145,7 @@ class Run:
         outline = Outline.draw_up(world, settings, console, loader, checkpoint)
         settings, data, network = outline.settings, outline.data, outline.description.network
         placement, shape = outline.placement(world.size), data.encoding.shape
-        schedule = Schedule(network, placement, outline.batch, settings.rule, settings.micro_batches, settings.delay)
+        schedule = outline.schedule(placement)
         moved = (shape[0], shape[1]) if settings.flip or settings.crop else None
         rates = layer_rates(settings, network)
         rounded = rounded_layers(outline.device, network, outline.batch, outline.zeros.filled)
@@ -149,7 +159,7 @@ class Run:
             Job.forward(network, placement, scored_rows, scored=True),
         ]
         for rule in [settings.rule, "backprop"] if settings.diagnostics else []:
-            jobs.append(Job(replace(schedule, rule=rule, micro_batches=1, delay=0), outline.batch))
+            jobs.append(Job(replace(schedule, rule=rule, micro_batches=1, delay=0, splits=False), outline.batch))
         tracks = settings.feedback == "tracking" and schedule.rules.has_feedback
         if tracks:
             jobs.append(tracking.probing(schedule, data.training_rows))

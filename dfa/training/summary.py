@@ -16,7 +16,7 @@ def summarise(run: Run, loop: Loop, validation: Row, test: Row, warnings: list[s
     world, device, settings = run.worker.world, run.worker.device, run.settings
     spent, placement = run.training.runner.seconds, run.worker.placement
     # Forward and update work share launches, so the time spent computing is split as their costs are.
-    costs = [run.costs.of(piece) for piece in placement.owned[world.rank]]
+    costs = [run.costs.of(piece) for piece in placement.pieces(world.rank)]
     backward = sum(cost.backward + cost.update for cost in costs)
     scoring = run.costs.score if run.worker.is_helper else 0
     update = backward / (sum(map(sum, costs)) + scoring) if backward else 0
@@ -43,11 +43,12 @@ def summarise(run: Run, loop: Loop, validation: Row, test: Row, warnings: list[s
         "device": device.name,
         "processor": machine.processor_name(),
         "ranks": world.size,
+        "replicas": settings.replicas,
         "threads": device.threads,
         "cores": world.node_cores,
         "hosts": len(set(world.nodes)),
         "epochs": len(progress.rows),
-        "batch_size": run.training.schedule.batch,
+        "batch_size": run.training.schedule.whole_batch,
         "steps": progress.steps,
         "train_seconds": sum(row["train_seconds"] for row in progress.rows) + progress.epoch_seconds,
         "test_accuracy": None,

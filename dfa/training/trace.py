@@ -32,6 +32,14 @@ def traced_leg(worker: Worker, sweep: Sweep, leg: range, steps: int) -> str:
             kind = task.kind if task else "communication" if isinstance(action, Start) else "waiting"
             name = f"{kind} {task.piece.layer}" if task and task.piece else kind
             times = {"ts": round((began - origin) * 1e6, 2), "dur": round((ended - began) * 1e6, 2)}
-            own.append({"ph": "X", "name": name, "cat": kind, **times, "args": {"step": step}})
+            own.append(
+                {
+                    "ph": "X",
+                    "name": name,
+                    "cat": "update" if kind in ("sum", "step") else kind,
+                    **times,
+                    "args": {"step": step},
+                }
+            )
     everyone = world.gather_all([event | {"pid": 0, "tid": world.rank} for event in own])
     return json.dumps({"traceEvents": [event for rank in everyone for event in rank]})

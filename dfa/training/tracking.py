@@ -19,7 +19,7 @@ _ROWS, _FEWEST_SAMPLES, _MOST_SAMPLES = 320, 2, 32
 
 def probing(training: Schedule, samples: int) -> Job:
     """Backprop with no loss and no updates. The host supplies each sample's error."""
-    schedule = replace(training, rule="backprop", micro_batches=1, delay=0)
+    schedule = replace(training, rule="backprop", micro_batches=1, delay=0, splits=False)
     return Job(schedule, samples, skipped=("score", "update"), keeps_cotangents=True)
 
 

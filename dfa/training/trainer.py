@@ -29,7 +29,7 @@ from dfa.training.summary import summarise
 
 CHANGEABLE = {
     "epochs", "steps", "patience", "keep", "data", "test_data", "micro_batches", "placement", "transport", "device",
-    "gpus", "kernels", "threads", "checkpoint_seconds", "max_seconds", "diagnostics", "trace",
+    "replicas", "gpus", "kernels", "threads", "checkpoint_seconds", "max_seconds", "diagnostics", "trace",
 }  # fmt: skip
 """What a resumed run may do differently. The data may have moved, but must be the same."""
 

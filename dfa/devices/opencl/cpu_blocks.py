@@ -172,7 +172,8 @@ class Blocker:
         if not op.scaling:
             return samples, []
         room = Arena.overlay(self._gathering[thread, op.a.transposed], *samples.shape, row_stride(samples.shape[1]))
-        return room, [self._encoder.gather(Gather(room, op.scaling.cut(None, samples.columns), samples=samples.rows))]
+        rows = range(op.first_sample + samples.rows.start, op.first_sample + samples.rows.stop)
+        return room, [self._encoder.gather(Gather(room, op.scaling.cut(None, samples.columns), samples=rows))]
 
     def _backward(self, op: Matmul, thread: int, panels: list[range]) -> Iterator[Chunk]:
         """Each block of rows transposes `b` again, so there are blocks only to fit bf16's room, and they are large."""
