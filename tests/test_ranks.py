@@ -87,6 +87,15 @@ def test_wide_messages_threads_and_the_other_devices(blobs):
         assert_identical(tensors(folder), alone) if flags in exact else assert_close(tensors(folder), alone, 1e-4)
 
 
+def test_activations_may_travel_as_bf16(blobs):
+    base = {"data": blobs, "layers": [70, 33], "epochs": 1, "activation": "tanh", "optimizer": "sgd"}
+    jobs = [base | {"delay": 1}, base | {"rule": "backprop", "micro_batches": 2}]
+    for flags, folder in zip(jobs, train_many(3, [flags | {"transport": "bf16"} for flags in jobs]), strict=True):
+        rounded, exact = tensors(folder), tensors(train_here(**flags))
+        assert_close(rounded, exact, 2e-2)
+        assert np.abs(rounded["layers.1.weight"] - exact["layers.1.weight"]).max() > 1e-6
+
+
 def test_a_rank_holds_only_its_share(blobs):
     given = {"data": blobs, "layers": [512] * 5, "epochs": 1}
     (whole,) = summary(train_here(**given))["rank_seconds"]

@@ -75,23 +75,10 @@ def test_open_mpi(blobs):
 
 def test_two_hosts_over_tcp_with_no_shared_folder(blobs, tmp_path):
     flags = ["--data", Path(blobs).name, "--layers", "300,200,100", "--epochs", "3", "--delay", "2", "--out", "run"]
-    command = [
-        ROOT / "tests/two_hosts.sh",
-        tmp_path,
-        launch(5)[0],
-        "-n",
-        "5",
-        sys.executable,
-        "-m",
-        "dfa.train",
-        *flags,
-    ]
-    done = subprocess.run(
-        ["unshare", "--map-root-user", "--net", "--mount", *command], capture_output=True, text=True, timeout=120
-    )
-    assert done.returncode == 0, done.stderr
+    launcher = [ROOT / "scripts/two_hosts.sh", "1gbit", *launch(5)]
+    succeed("dfa.train", *flags, launcher=launcher, env={"RANKS": "3,2", "HIDDEN": str(tmp_path), "TRAFFIC": "sent"})
     assert summary("run")["hosts"] == 2
-    assert int(done.stdout.splitlines()[-1]) > summary("run")["steps"] * 32 * 100 * 4
+    assert int(Path("sent").read_text()) > summary("run")["steps"] * 32 * 100 * 4
     assert_identical(tensors("run"), tensors(train_here(data=blobs, layers="300,200,100", epochs=3, delay=2)))
 
 

@@ -153,8 +153,16 @@ class Settings:
     replicas: int = _setting(
         1, parse.integer(1, 4096), "R", "copies of the pipeline, which share the ranks and each batch"
     )
-    placement: str = _choice("paper", ("paper", "balanced"), "a slice a rank when ranks allow, or always equal shares")
-    transport: str = _choice("auto", ("auto", "messages"), "auto uses an MPI shared-memory window where it can")
+    placement: str = _choice(
+        "paper",
+        ("paper", "balanced", "layers"),
+        "a slice a rank when ranks allow, always equal shares, or whole layers, which send the least",
+    )
+    transport: str = _choice(
+        "auto",
+        ("auto", "messages", "bf16"),
+        "auto uses an MPI shared-memory window where it can; bf16 halves training's messages, for a slow link",
+    )
 
     device: str = _choice("auto", DEVICES, "auto takes a GPU for a long run, and otherwise the CPU")
     gpus: tuple[int, ...] | None = _setting(
@@ -205,6 +213,8 @@ class Settings:
             raise DfaError("--redraw-validation, --patience and --keep auto or best need --validation above 0")
         if self.task == "language" and (self.redraw_validation or self.coding != "one-hot"):
             raise DfaError("--redraw-validation and --coding cannot go with --task language")
+        if self.transport == "bf16" and self.precision == "float64":
+            raise DfaError("--transport bf16 cannot go with --precision float64")
         if self.gpus and self.device in ("opencl:cpu", "numpy"):
             raise DfaError(f"--gpus cannot go with --device {self.device}")
 

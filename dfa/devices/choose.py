@@ -83,10 +83,12 @@ def _open_opencl(
 
     # PoCL's pool cannot grow, so a program that may fit a larger network later gets all of its cores.
     pool = threads if world.sole_run else max(threads, world.own_cores)
-    found, turn = runtime.find_devices(pool), world.neighbours.index(world.rank)
+    # A kernel on the caller's own thread would keep Python's lock from the thread that moves messages between hosts.
+    inline = threads == 1 and not world.spans_hosts
+    found, turn = runtime.find_devices(pool, inline), world.neighbours.index(world.rank)
     gpus = runtime.gpus_for(turn, found, settings.gpus)
     cpus = [device for device in found if not runtime.is_gpu(device)]
-    cpus.sort(key=lambda device: (not runtime.is_pocl(device), runtime.is_inline(device) != (threads == 1)))
+    cpus.sort(key=lambda device: (not runtime.is_pocl(device), runtime.is_inline(device) != inline))
     kinds = {"opencl:cpu": cpus, "opencl:gpu": gpus}
     wanted = "opencl:gpu" if settings.gpus else settings.device
     problems: list[str] = []

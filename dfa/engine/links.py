@@ -5,55 +5,88 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
+from dfa.basics.arrays import Array
 from dfa.basics.parts import ceil_div, round_up
-from dfa.devices.base import Device
+from dfa.devices.base import Device, Program
 from dfa.devices.ops import COUNTER_INTS, Exchange, Ring
 from dfa.engine.buffers import Buffers
 from dfa.parallel.actions import Start, Wait, ring_slots
 from dfa.parallel.schedule import Value
 from dfa.parallel.world import Route, World
 
+_NAN = 0x7FC0
+
 
 class Messages:
     """Persistent MPI requests, started and awaited from Python between launches."""
 
-    def __init__(self, world: World, device: Device, buffers: Buffers) -> None:
+    def __init__(self, world: World, device: Device, buffers: Buffers, rounds: bool) -> None:
+        """If it `rounds`, activations and their gradients travel as bf16."""
         self._world, self._device, self._buffers = world, device, buffers
         schedule = buffers.schedule
         self._slots = range(ring_slots(schedule, world.rank))
         self._transfers: dict[Value, list[object]] = {}
+        self._rounded: dict[Value, list[Array]] = {}
         made = Counter[int]()  # every rank numbers a sender's values alike, which gives the tags
         for value, readers in schedule.readers.items():
             source = schedule.maker(value)
             made[source] += 1
             if world.rank == source or world.rank in readers:
-                spans = map(buffers.place_of(value).span, self._slots)
-                self._transfers[value] = [
-                    world.connect(Route(device.host[s], source, readers, made[source])) for s in spans
-                ]
+                place = buffers.place_of(value)
+                arrays = [device.host[place.span(slot)] for slot in self._slots]
+                if rounds and value.is_activation:
+                    arrays = self._rounded[value] = [np.zeros(place.shape, np.uint16) for _ in self._slots]
+                self._transfers[value] = [world.connect(Route(each, source, readers, made[source])) for each in arrays]
+
+    def moving(self, program: Program) -> Program:
+        """The same program, with messages moving while it runs."""
+
+        def run(first_tick: int, end_tick: int, first_step: int, end_step: int) -> None:
+            with self._world.computing():
+                program(first_tick, end_tick, first_step, end_step)
+
+        return run if self._world.spans_hosts else program
 
     def calls(self, action: Start | Wait) -> list[Callable[[], object]]:
         """What does this action, for each slot of the rank's ring."""
         return [self._call(action, slot) for slot in self._slots]
 
     def _call(self, action: Start | Wait, slot: int) -> Callable[[], object]:
-        batch = self._world.batch([self._transfers[value][slot] for value in action.values])
+        device, batch = self._device, self._world.batch([self._transfers[value][slot] for value in action.values])
         starts, sends = isinstance(action, Start), self._buffers.schedule.maker(action.values[0]) == self._world.rank
-        if self._device.shares_memory or starts != sends:
+        places = {value: self._buffers.place_of(value) for value in action.values}
+        spans = [] if device.shares_memory else [place.span(slot) for place in places.values()]
+        rounded = [
+            (device.strip(place, next(place.strips()), slot), self._rounded[value][slot])
+            for value, place in places.items()
+            if value in self._rounded
+        ]
+        if starts != sends or not (spans or rounded):
             return batch.start if starts else batch.wait
-        spans = [self._buffers.place_of(value).span(slot) for value in action.values]
 
         def copy_and_send() -> None:
             for span in spans:
-                self._device.pull(span)
+                device.pull(span)
+            for numbers, message in rounded:
+                _round_into(message, numbers)
             batch.start()
 
         def receive_and_copy() -> None:
             batch.wait()
+            for numbers, message in rounded:
+                np.left_shift(message, 16, out=numbers.view(np.uint32), dtype=np.uint32)
             for span in spans:
-                self._device.push(span)
+                device.push(span)
 
         return copy_and_send if sends else receive_and_copy
+
+
+def _round_into(message: Array, numbers: Array) -> None:
+    """bf16 is the upper half of a float32. Ties go away from zero."""
+    np.right_shift(numbers.view(np.uint32) + 0x8000, 16, out=message, casting="unsafe")
+    np.copyto(message, _NAN, where=np.isnan(numbers))  # a carry could turn one into a zero
 
 
 class Mail:

@@ -87,7 +87,8 @@ class Runner:
         bound = []
         for action in todo:
             if ops := self._lowered(action):
-                bound.append(Bound(action, self._device.bind(ops, self._schedule.whole_batch)))
+                program = self._device.bind(ops, self._schedule.whole_batch)
+                bound.append(Bound(action, self._link.moving(program) if isinstance(self._link, Messages) else program))
             elif not isinstance(action, Compute) and isinstance(self._link, Messages):
                 bound.append(Bound(action, None, self._link.calls(action)))
         return bound

@@ -42,7 +42,10 @@ class Worker:
         mail = open_mail(world, device, buffers) if transport == "auto" else None
         self.uses_mail = mail is not None
         links: Sequence[Link | None] = mail or [
-            Messages(world, device, each) if world.size > 1 else None for each in buffers
+            Messages(world, device, each, transport == "bf16" and each.schedule.rule is not None)
+            if world.size > 1
+            else None
+            for each in buffers
         ]
         world.attempt(lambda: self._bind(scaling, links))
 

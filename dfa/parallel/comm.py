@@ -6,9 +6,11 @@ import math
 import mmap
 import os
 import shutil
+import threading
 import time
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
@@ -37,6 +39,7 @@ T = TypeVar("T")
 _CHUNK = 1 << 30  # bytes in one message, safely under MPI's 32-bit counts
 _MOVE_TAG = 32767
 _YIELDING_SECONDS = 0.002
+_POLLING_SECONDS, _POLLS = 0.0005, 4
 
 
 def library() -> str:
@@ -54,12 +57,37 @@ class _Broadcast:
         self.request = self._comm.Ibcast(self._buffer, 0)
 
 
+class _Poller:
+    """Most MPI libraries move a large message only within their calls. So a thread makes some while kernels run.
+
+    Whoever holds the lock may call MPI. That is the main thread, except while it computes.
+    """
+
+    def __init__(self, comm: MPI.Comm) -> None:
+        self._comm, self._lock = comm, threading.Lock()
+        self._lock.acquire()
+        threading.Thread(target=self._poll, daemon=True).start()
+
+    def __enter__(self) -> None:
+        self._lock.release()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.acquire()
+
+    def _poll(self) -> None:
+        while True:
+            time.sleep(_POLLING_SECONDS)
+            with self._lock:
+                for _ in range(_POLLS):
+                    self._comm.Iprobe(tag=_MOVE_TAG)
+
+
 class MpiWorld(World):
     def __init__(self) -> None:
         # Under Open MPI's launcher, MPICH would abort in Init with an error stack on every rank.
         foreign = "OMPI_COMM_WORLD_SIZE" in os.environ and library().startswith("MPICH")
         if not foreign and not MPI.Is_initialized():
-            MPI.Init_thread(MPI.THREAD_FUNNELED)
+            MPI.Init_thread(MPI.THREAD_SERIALIZED)
         if foreign or MPI.COMM_WORLD.size == 1 < launched_ranks():
             raise DfaError(
                 f"the launcher that started these {launched_ranks()} processes does not belong to the MPI that Python "
@@ -74,6 +102,7 @@ class MpiWorld(World):
         self._trees: dict[tuple[int, ...], MPI.Comm] = {}
         self._send = self._comm.Ssend_init if os.environ.get("DFA_SYNCHRONOUS_SENDS") else self._comm.Send_init
         super().__init__(self.rank)
+        self._poller = _Poller(self._comm) if self.spans_hosts and MPI.Query_thread() >= MPI.THREAD_SERIALIZED else None
 
     def _node_name(self) -> str:
         return f"{MPI.Get_processor_name()}:{self._node.bcast(self.rank)}"
@@ -130,7 +159,7 @@ class MpiWorld(World):
         return np.ndarray(layout[0], layout[1], window)
 
     def shared_zeros(self, size: int) -> Array | None:
-        if len(self.neighbours) < self.size or not self._comm.bcast(size < _shared_room()):
+        if self.spans_hosts or not self._comm.bcast(size < _shared_room()):
             return None
         return self._window(self._node, size, 0)
 
@@ -172,6 +201,9 @@ class MpiWorld(World):
                 broadcast.start()
 
         return Batch(start, lambda: MPI.Request.Waitall(requests + [broadcast.request for broadcast in broadcasts]))
+
+    def computing(self) -> AbstractContextManager[None]:
+        return self._poller or super().computing()
 
     def release(self) -> None:
         while self._requests:

@@ -48,6 +48,11 @@ class Value(NamedTuple):
     def is_between_replicas(self) -> bool:
         return self.kind in ("gradient", "total")
 
+    @property
+    def is_activation(self) -> bool:
+        """Or the gradient by one. The error by the outputs is neither."""
+        return self.kind in ("output", "back", "hidden error")
+
 
 def lag(delay: int, layer: int, last: int) -> int:
     """How many steps a layer's update trails its forward pass: the delay at the first layer, none at the last."""

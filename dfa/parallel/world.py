@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -47,6 +48,7 @@ class World:
         self.node_cores = int(
             min(len(frozenset().union(*(nodes[r][1] for r in self.neighbours))), machine.core_quota())
         )
+        self.spans_hosts = len(self.neighbours) < self.size
         self.crowded = len(self.neighbours) > self.node_cores
         self.own_cores = max(1, min(len(own), self.node_cores // len(self.neighbours)))
 
@@ -104,6 +106,10 @@ class World:
 
     def batch(self, transfers: Sequence[Any]) -> Batch:
         raise AssertionError("one rank has nobody to talk to")
+
+    def computing(self) -> AbstractContextManager[None]:
+        """For a time in which this thread makes no MPI call. Messages between hosts keep moving meanwhile."""
+        return nullcontext()
 
     def release(self) -> None:
         """Frees all transfers and shared memory. Every rank must call it."""

@@ -109,7 +109,7 @@ class Outline(NamedTuple):
         whole = [
             index
             for index in range(len(network.layers))
-            if settings.clip or (index < network.last and "local" in rules.routes)
+            if settings.clip or settings.placement == "layers" or (index < network.last and "local" in rules.routes)
         ]
         costs, balanced = self.costs.totals() if exact else None, settings.placement == "balanced"
         return replace(place(network, ranks // settings.replicas, costs, balanced, whole), replicas=settings.replicas)

@@ -29,10 +29,11 @@ def _first_process() -> int:
     return os.getpid()
 
 
-def find_devices(pool: int | None = None) -> list[cl.Device]:
+def find_devices(pool: int | None = None, inline: bool = True) -> list[cl.Device]:
     """Every OpenCL device of every runtime.
 
     The first call in a process fixes the threads in PoCL's `pool`, all of which wake for each launch.
+    A pool of one is left out if kernels may run `inline`.
     """
     if _first_process() != os.getpid():
         raise DfaError(
@@ -40,7 +41,7 @@ def find_devices(pool: int | None = None) -> list[cl.Device]:
         )
     threads = str(pool or machine.own_core_count())
     ours = {
-        "POCL_DEVICES": "basic" if pool == 1 else "pthread basic",
+        "POCL_DEVICES": "basic" if pool == 1 and inline else "pthread basic",
         "POCL_SIGFPE_HANDLER": "0",
         "POCL_CACHE_DIR": str(pocl_folder()),
     }
