@@ -3,7 +3,7 @@
 #
 # Usage: DFA_EXTRAS=peers scripts/run scripts/results.sh PART...
 # Parts: runs scaling simulate peers interfaces gestures stability accuracy bf16 tensor profile plans startup
-#        blocks depth
+#        blocks depth links
 #        and, where the machine has them: gpu (a GPU), threads and pipeline (16 cores)
 #
 #   MNIST, FASHION_MNIST, CIFAR10  where those are (default: downloaded by name)
@@ -44,6 +44,7 @@ for part in "$@"; do
       ;;
     peers | accuracy | bf16 | gpu | threads | profile) bench "$part" --mnist "$mnist" --cifar10 "$cifar10" --fashion-mnist "${FASHION_MNIST:-fashion-mnist}" ;;
     depth) bench depth --text "$TEXT" --cifar10 "$cifar10" --fashion-mnist "${FASHION_MNIST:-fashion-mnist}" ;;
+    links) bench links --text "$TEXT" --fashion-mnist "${FASHION_MNIST:-fashion-mnist}" ;;
     interfaces) bench interfaces --mnist "$mnist" ${TABLES:+--tables "$TABLES"} ;;
     gestures) bench gestures --data "$GESTURES/gestures-train.csv.gz" --test-data "$GESTURES/gestures-test.csv.gz" ;;
     blocks)

@@ -54,7 +54,7 @@ def test_few_ranks_take_equal_shares_and_split_a_dominant_layer():
     assert max(shares) < 1.05 * min(shares)
 
 
-def test_placement_follows_measured_costs():
+def test_placement_follows_the_costs():
     network = Network.dense(64, [64] * 3, 64, ["relu"])
     assert place(network, 2, [3, 1, 1, 1]).owned[0] == (Slice(0, 0, 64),)
 
@@ -101,8 +101,7 @@ def test_a_slow_link_limits_a_pipeline():
 
 def test_the_papers_model_tops_out_near_two():
     network = Network.dense(64, [64] * 99, 64, ["relu"])
-    prediction = paper_model(Costs(network, [Cost(1, 0, 1)] * 100, 0), place(network, 101))
-    assert prediction == (200, 101)
+    assert paper_model(Costs(network, [Cost(1, 0, 1)] * 100, 0), place(network, 101)) == 200 / 101
 
 
 @given(networks, st.integers(0, 20))

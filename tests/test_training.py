@@ -104,7 +104,7 @@ def test_plots_of_runs(blobs):
 
 
 def test_the_plan_is_printed_without_training():
-    assert "helper" in succeed("dfa", "train", "--plan", 40).splitlines()[-2]
+    assert succeed("dfa", "train", "--plan", 40).splitlines()[40].endswith("helper")
     assert not Path("runs").exists()
 
 

@@ -7,6 +7,7 @@ import platform
 import re
 import resource
 import shutil
+import sys
 import tempfile
 from contextlib import suppress
 from functools import cache
@@ -110,6 +111,11 @@ def _text(path: Path) -> str:
 
 
 @cache
+def peak_memory() -> int:
+    """This process's, in bytes. macOS counts those, and Linux KiB."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def cache_folder() -> Path:
     """Where compiled kernels, tuning results and downloads are kept. With a read-only home, only for this process."""
     folder = Path(

@@ -1,7 +1,9 @@
 """Measures and predicts speed. Results go to results/HARDWARE/, as JSON, tables and plots.
 
   speedup     (the default) trains on several rank counts, against one process
+  scaling     the same as a full report: strong and weak, by layers and by replicas
   simulate    predicts the speed-up on other machines, and recommends settings
+  links       times two hosts with a slow link, beside PyTorch
   peers       times JAX, PyTorch and scikit-learn on the same work
   blocks      checks and times transformers and residual networks, beside JAX and PyTorch
   gpu         checks a GPU's results, and times it beside JAX and PyTorch
@@ -50,7 +52,7 @@ def _training_parser(mode: str, about: str | None, ranks: str) -> Parser:
     parser = _parser(mode, about)
     parser.add_argument("--ranks", default=ranks, metavar="N,N…", help="default: %(default)s")
     parser.add_argument("--launcher", metavar="COMMAND", help="such as 'srun -n {ranks}' (default: mpiexec)")
-    add_flags(parser, without=["out", "rule", "micro_batches", "delay"])
+    add_flags(parser, without=["out", "rule", "micro_batches", "delay", "replicas"])
     return parser
 
 
@@ -93,40 +95,56 @@ def _saved(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
+def scaling(arguments: list[str]) -> None:
+    from dfa.basics.machine import own_core_count
+
+    cores = max(2, own_core_count())
+    ranks = ",".join(map(str, sorted({cores, *(2**power for power in range(1, cores.bit_length()))})))
+    report = ["--name=scaling", "--rule=dfa", "--micro-batches=4", f"--delay={cores // 2}", "--replicas", "--weak"]
+    speedup([f"--ranks={ranks}", *report, *arguments])
+
+
 def speedup(arguments: list[str]) -> None:
     from dfa.bench import jobs, speedup
-    from dfa.bench.forecast import Plan
     from dfa.config.sources import chosen
     from dfa.config.values import integer, one_of
+    from dfa.planning.forecast import Plan
 
     parser = _training_parser("speedup", __doc__, "2,3,5,15")
     parser.add_argument("--rule", default="dfa,backprop", metavar="RULE,…", help="default: %(default)s")
     parser.add_argument("--micro-batches", default="1", metavar="M,M…", help="schedules to add")
     parser.add_argument("--delay", default="0", metavar="D,D…", help="schedules to add")
+    parser.add_argument("--replicas", action="store_true", help="add data parallelism, with a replica a rank")
+    parser.add_argument("--weak", action="store_true", help="repeat all with a batch that grows with the ranks")
     parser.add_argument("--repeats", default="3", metavar="N")
     given = vars(parser.parse_args(arguments))
     ranks, rules = _take(given, "ranks", integer(1, 4096)), _take(given, "rule", one_of(["dfa", "backprop"]))
     schedules = [(count, 0) for count in (1, *_take(given, "micro_batches", integer(1, 256)))]
     schedules += [(1, delay) for delay in _take(given, "delay", integer(0, 1024))]
     repeats, launcher, out, name = _take(given, "repeats", integer(1))[0], *map(given.pop, ["launcher", "out", "name"])
+    replicas, weak = given.pop("replicas"), given.pop("weak")
     settings = chosen(given)
     if not settings.get("steps"):
         settings.setdefault("epochs", 3)
+    common = {name: settings[name] for name in ("placement", "transport") if name in settings}
     plans = [
-        Plan(count, rule, micro_batches, delay, str(settings.get("placement", "paper")))
+        Plan(count, rule, micro_batches, delay, **common)
         for rule, (micro_batches, delay), count in product(rules, dict.fromkeys(schedules), ranks)
         if not (delay and rule == "backprop")
     ]
-    result = speedup.measure(settings, plans, repeats, launcher)
+    if replicas:
+        plans += [Plan(count, rule, replicas=count, **common) for rule, count in product(rules, ranks)]
+    result = speedup.measure(settings, plans, repeats, launcher, weak)
     _finish(jobs.result_path(out, name), "speedup", result, speedup.as_table(result))
 
 
 def simulate(arguments: list[str]) -> None:
     from dfa.bench import jobs, simulated
-    from dfa.bench.forecast import NETWORKS, Forecaster, Wires
     from dfa.config.sources import resolve
-    from dfa.config.values import integer, one_of, positive
+    from dfa.config.values import integer, one_of
     from dfa.parallel.simulator import Wire
+    from dfa.planning.advice import described_link
+    from dfa.planning.forecast import NETWORKS, Forecaster
 
     parser = _training_parser("simulate", simulated.__doc__, "1,2,4,8,16,32,64,128,256")
     machines: dict[str, Wire | None] = {"shared-memory": None, **NETWORKS}
@@ -138,17 +156,24 @@ def simulate(arguments: list[str]) -> None:
     given = vars(parser.parse_args(arguments))
     machines = {name: machines[name] for name in _take(given, "machine", one_of(machines))}
     if given["link"]:
-        link = _take(given, "link", positive)
-        if len(link) != 2:
-            raise DfaError("--link needs a latency and a bandwidth, such as 5,3.1")
-        machines["your link"] = Wire(link[0] * 1e-6, link[1] * 1e9)
+        machines["your link"] = described_link(given["link"])
     ranks, (ranks_a_host, *_) = _take(given, "ranks", integer(1, 1024)), _take(given, "ranks_a_host", integer(1))
-    launcher, out, name = map(given.pop, ["launcher", "out", "name"])
-    settings = resolve({key: value for key, value in given.items() if key != "link"})
-    result = simulated.simulate_curves(
-        Forecaster(settings), Wires.measure(settings.device, launcher), machines, ranks, ranks_a_host
-    )
+    _, _, out, name = map(given.pop, ["link", "launcher", "out", "name"])
+    result = simulated.simulate_curves(Forecaster(resolve(given)), machines, ranks, ranks_a_host)
     _finish(jobs.result_path(out, name), "simulated", result, simulated.as_table(result))
+
+
+def links(arguments: list[str]) -> None:
+    from dfa.bench import jobs, links
+
+    parser = _parser("links", links.__doc__)
+    parser.add_argument("--fashion-mnist", default="fashion-mnist", metavar="NAME|PATH")
+    parser.add_argument("--text", default="shakespeare.txt", metavar="PATH", help="Tiny Shakespeare")
+    launcher = "scripts/two_hosts.sh {rate} mpiexec -n {ranks}"
+    parser.add_argument("--launcher", default=launcher, metavar="COMMAND", help="default: %(default)s")
+    request = parser.parse_args(arguments)
+    result = links.measure(vars(request), request.launcher)
+    _finish(jobs.result_path(request.out, request.name), "links", result, links.as_table(result))
 
 
 def peers(arguments: list[str]) -> None:
@@ -308,7 +333,21 @@ def tensor(arguments: list[str]) -> None:
 def main(world: World) -> None:
     if world.size > 1:
         raise SharedError("run dfa.bench without mpiexec: it launches its own jobs")
-    every = [speedup, simulate, peers, gpu, threads, accuracy, bf16, stability, gestures, interfaces, tensor]
+    every = [
+        speedup,
+        scaling,
+        simulate,
+        links,
+        peers,
+        gpu,
+        threads,
+        accuracy,
+        bf16,
+        stability,
+        gestures,
+        interfaces,
+        tensor,
+    ]
     every += [blocks, depth, startup, plans, profile]
     modes = {mode.__name__: mode for mode in every}
     arguments = sys.argv[1:]

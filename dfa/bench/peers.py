@@ -1,7 +1,6 @@
 """Times this trainer beside JAX, PyTorch and scikit-learn: the same data, network, batch and optimizer, in float32."""
 
 import json
-import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -111,18 +110,10 @@ def _pipeline(mnist: str) -> dict[str, Any]:
         "dfa, delay 1": {"delay": 1},
         "backprop, 2 micro-batches": {"rule": "backprop", "micro_batches": 2},
     }
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torchrun = [
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        "-m",
-        "dfa.bench.torch_pipeline",
-        json.dumps([784, *hidden, 10]),
-        "128",
-    ]
+    request = json.dumps({"sizes": [784, *hidden, 10], "batch": 128})
     rounds = []
     for _ in range(2):
-        rounds.append(json.loads(jobs.python_module("torch.distributed.run", torchrun).splitlines()[-1]))
+        rounds.append(json.loads(jobs.python_module("dfa.bench.torch_pipeline", [request], 2).splitlines()[-1]))
         for name, flags in schedules.items():
             _, metrics = jobs.train(common | flags, 2)
             ours[name] = min(

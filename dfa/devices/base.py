@@ -38,8 +38,6 @@ class Device(ABC):
     """The inputs that programs now read."""
     largest_buffer: float = math.inf
     """Bytes."""
-    exact_slices = False
-    """Whether a neuron's numbers are the same to the bit, however its layer is sliced."""
     skips_losers = False
     """Whether it has `AddWinners`, `FinishWinners` and `SpreadWinners`."""
     scatters = False

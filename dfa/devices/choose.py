@@ -30,6 +30,9 @@ class Demand(NamedTuple):
     total: float = 0
     """Of the whole run, or request."""
 
+    def threads(self, cores: int) -> int:
+        return max(1, min(cores, int(self.stage // WORK_A_THREAD)))
+
     def suits_gpu(self, ranks: int) -> bool:
         return self.total >= WORTH_COMPILING and self.stage >= (WORTH_A_GPU_MESSAGE if ranks > 1 else WORTH_A_GPU_STAGE)
 
@@ -62,7 +65,7 @@ def open_device(
 
 def _threads(world: World, settings: Settings, demand: Demand) -> int:
     if not settings.threads:
-        return max(1, min(world.own_cores, int(demand.stage // WORK_A_THREAD)))
+        return demand.threads(world.own_cores)
     # A saved run may come from a larger machine.
     return settings.threads if "threads" in settings.flagged else min(settings.threads, world.node_cores)
 

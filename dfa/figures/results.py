@@ -19,6 +19,7 @@ def plot_result(path: Path, out: Path) -> list[Path]:
     plotters: dict[str, Callable[[Result, Path], list[Path]]] = {
         "speedup": _speedup,
         "simulated": _simulated,
+        "links": _links,
         "peers": _peers,
         "stability": _stability,
         "gestures": _gestures,
@@ -118,6 +119,20 @@ def _simulated(result: Result, path: Path) -> list[Path]:
         )
     axes[0].set_ylabel("speed-up over one thread")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    return [save(figure, path)]
+
+
+def _links(result: Result, path: Path) -> list[Path]:
+    cases = list(dict.fromkeys((row["problem"], row["rate"]) for row in result["rows"]))
+    title = f"Seconds to a fixed validation loss, across two network namespaces\n{result['hardware']}"
+    figure, axes = panels(title, len(result["targets"]), len(cases) // len(result["targets"]), (4.6, 2.9), sharey=True)
+    for panel, case in zip(axes, cases, strict=True):
+        rows = [row for row in result["rows"] if (row["problem"], row["rate"]) == case][::-1]
+        seconds = [(row["steps"] or 0) * row["step"] for row in rows]
+        colours = [colour(1 if row["name"].startswith("PyTorch") else 0) for row in rows]
+        bars = panel.barh([row["name"] for row in rows], seconds, color=colours)
+        panel.bar_label(bars, [f"{value:.1f}" if value else "never" for value in seconds], padding=3)
+        panel.set(title=f"{case[0]} to {result['targets'][case[0]]}, at {case[1]}/s", xlim=(0, 1.15 * max(seconds)))
     return [save(figure, path)]
 
 

@@ -22,6 +22,8 @@ class Cluster(NamedTuple):
     local: Wire
     remote: Wire | None = None
     ranks_a_host: int = 1 << 30
+    rounds: bool = False
+    """Whether activations travel as bf16."""
 
 
 class Deadlock(Exception):
@@ -119,14 +121,14 @@ class _Walk:
             )
 
     def _bytes(self, value: Value) -> int:
-        return self._schedule.numbers(value) * self._itemsize
+        return self._schedule.numbers(value) * (2 if self._cluster.rounds and value.is_activation else self._itemsize)
 
     def _send(self, rank: int, readers: list[int], size: int) -> dict[int, float]:
         """Half of a local copy's time falls on the sender. A host's link carries one message at a time.
 
         Direct sends each cross the sender's link. A tree crosses the link of each host that it reaches, once.
         """
-        local, remote, ranks_a_host = self._cluster
+        local, remote, ranks_a_host, _ = self._cluster
         home, tree = rank // ranks_a_host, len(readers) > DIRECT_READERS
         self.clocks[rank] += size / local.bandwidth / 2
         sent, arrivals, reached = self.clocks[rank], {}, set[int]()

@@ -10,9 +10,6 @@ from collections.abc import Mapping
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from dfa.parallel.paper_model import Costs, paper_model
-from dfa.parallel.placement import Placement
-
 if TYPE_CHECKING:
     from dfa.training.run import Run
 
@@ -68,6 +65,7 @@ class Console:
         for rank in range(world.size):
             self.say(f"rank {rank:<3} {worker.placement.describe(rank)}")
         if world.size > 1:
+            self.say("         the helper scores the outputs against the targets, and sends that error to the others")
             self.say(f"link     {'an MPI shared-memory window' if worker.uses_mail else 'MPI messages'}")
         if world.crowded:
             self.say(
@@ -76,14 +74,12 @@ class Console:
                 "this to be slower than one process. The result is the same."
             )
 
-    def plan(self, costs: Costs, placement: Placement) -> None:
-        self.say(f"network  {costs.network}, {costs.network.parameters:,} parameters")
-        for rank in range(placement.ranks):
-            seconds = sum(sum(costs.of(piece)) for piece in placement.pieces(rank))
-            if placement.helps(rank):
-                seconds += costs.score
-            self.say(f"rank {rank:<3} {seconds * 1e6:10,.1f} µs a step  {placement.describe(rank)}")
-        self.say(f"the paper's model predicts a speed-up of {paper_model(costs, placement).speedup:.2f}x")
+    def ideal_bound(self, speedup: float, ranks: int) -> None:
+        if ranks > 1:
+            self.say(
+                f"the paper's model predicts an ideal speed-up of {speedup:.2f}x for a synchronous step on {ranks} "
+                "ranks, given a core each and free messages"
+            )
 
     def progress(self, epoch: int, epochs: int, done: float, loss: float) -> None:
         if self._live:
@@ -106,16 +102,11 @@ class Console:
             self.say(f"rank {rank['rank']:<4}" + "".join(f"{rank[part]:15.4f}" for part in parts))
         model, step = summary["paper_model"], summary["train_seconds"] / max(1, summary["steps"])
         self.say(f"\n{summary['steps']:,} steps in {summary['train_seconds']:.3f} s: {step * 1e6:,.0f} µs a step")
+        self.ideal_bound(model["speedup"], summary["ranks"])
+        if summary["ranks"] > summary["cores"] * summary["hosts"]:
+            self.say("these ranks shared cores. Run without mpiexec for speed")
         if summary["ranks"] > 1:
-            self.say(
-                f"the paper's model predicts a speed-up of {model['speedup']:.2f}x on {summary['ranks']} ranks, "
-                "given a core each and free messages"
-            )
-        if summary["ranks"] > summary["cores"] * summary["hosts"] and step > model["single_step"]:
-            self.say(
-                f"sharing cores made a step {step / model['single_step']:.1f} times as long as the estimate for "
-                f"one process, {model['single_step'] * 1e6:,.0f} µs. Run without mpiexec for speed"
-            )
+            self.say(f"--plan {summary['ranks']} forecasts the real speed-up, and --advise finds faster flags")
         if summary["best_epoch"]:
             self.say(f"{_quality('best validation', summary, 'best_val')}at epoch {summary['best_epoch']}")
         if test := _quality("test accuracy" if summary["test_accuracy"] is not None else "test", summary, "test"):

@@ -51,6 +51,8 @@ class Loop:
         self._all_steps = steps or self._earlier_steps + (self.epochs - len(progress.rows)) * self._epoch_steps
         self.stopped = 0
         """Why the run stopped before its end, if it did."""
+        self.steps_taken = 0
+        """Since it began or resumed."""
         self._leg, self._saved = 4, perf_counter()
 
     def train(self, watcher: Watcher | None = None) -> None:
@@ -120,6 +122,7 @@ class Loop:
             loss, accuracy = (np.reshape(scores, (2, -1)).sum(axis=1) / samples).tolist()
             progress.steps, progress.epoch_steps = progress.steps + len(leg), leg.stop
             progress.epoch_seconds += seconds
+            self.steps_taken += len(leg)
             progress.epoch_loss += loss * samples
             progress.epoch_hits += accuracy * samples
             self._check(loss, DIVERGED_LOSS if run.settings.scale != "none" or self._targets.labels else math.inf)

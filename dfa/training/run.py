@@ -12,12 +12,10 @@ from dfa.data.dataset import Dataset, Fingerprint, Zeros
 from dfa.data.preparation import Precedent, load
 from dfa.devices.base import Device
 from dfa.devices.choose import Demand, open_device
-from dfa.engine.costs import BUDGET, measure_costs
 from dfa.engine.learning import Learning, rounded_layers
 from dfa.engine.parameters import state_names
 from dfa.engine.sweep import Job, Sweep
 from dfa.engine.worker import Worker
-from dfa.errors import SharedError
 from dfa.parallel.paper_model import Costs
 from dfa.parallel.placement import Placement, place
 from dfa.parallel.schedule import Schedule
@@ -49,8 +47,7 @@ class Outline(NamedTuple):
     description: Description
     batch: int
     device: Device
-    costs: Costs
-    slices_exactly: bool
+    demand: Demand
     zeros: Zeros
 
     @staticmethod
@@ -60,10 +57,8 @@ class Outline(NamedTuple):
         console: Console,
         loader: Loader = load,
         checkpoint: Checkpoint | None = None,
-        ranks: int | None = None,
     ) -> Outline:
-        """`ranks` is for a plan of another size than this job."""
-        world.attempt(lambda: check_replicas(settings, ranks or world.size), [0])
+        world.attempt(lambda: check_replicas(settings, world.size), [0])
         earlier = world.attempt(lambda: precedent(settings, checkpoint), [0])
         data = world.attempt(lambda: loader(settings, earlier), [0])
         bare = world.from_root(lambda: data.without_arrays())
@@ -88,30 +83,27 @@ class Outline(NamedTuple):
         samples = settings.steps * batch if settings.steps else bare.training_rows * (settings.epochs or 1)
         total = 2 * network.sample_work * samples
         share = ceil_div(batch, settings.replicas)
-        device = open_device(
-            world, settings, formulas, Demand(network.step_work(share, trains=True), total), console.say
-        )
+        demand = Demand(network.step_work(share, trains=True), total)
+        device = open_device(world, settings, formulas, demand, console.say)
         plain = not (settings.flip or settings.crop or network.layers[0].input_frame)
         zeros = world.from_root(lambda: data.zeros() if data and plain and batch >= _LATE_OFFSETS_FROM else Zeros())
         if device.rounds and zeros.filled > _ROUNDED_ABOVE:
             zeros = Zeros()
-        budget = BUDGET if (ranks or world.size) > settings.replicas else 0  # a lone rank has no placement to choose
-        costs = world.from_root(lambda: measure_costs(device, network, share, settings.rule, zeros.filled, budget))
-        return Outline(
-            settings, data or bare, description, batch, device, costs, all(world.gather_all(device.exact_slices)), zeros
-        )
+        return Outline(settings, data or bare, description, batch, device, demand, zeros)
+
+    @property
+    def costs(self) -> Costs:
+        return Costs.counted(self.description.network, self.settings.rule, self.zeros.filled)
 
     def placement(self, ranks: int) -> Placement:
-        """Timings vary, so they decide the placement only where it cannot change the result."""
         settings, network, rules = self.settings, self.description.network, Rules(self.settings.rule)
-        exact = self.slices_exactly and "layerwise" not in rules.routes and settings.feedback != "tracking"
         # A readout and a gradient's norm each concern a whole layer.
         whole = [
             index
             for index in range(len(network.layers))
             if settings.clip or settings.placement == "layers" or (index < network.last and "local" in rules.routes)
         ]
-        costs, balanced = self.costs.totals() if exact else None, settings.placement == "balanced"
+        costs, balanced = self.costs.totals(), settings.placement == "balanced"
         return replace(place(network, ranks // settings.replicas, costs, balanced, whole), replicas=settings.replicas)
 
     def schedule(self, placement: Placement) -> Schedule:
@@ -197,10 +189,3 @@ class Run:
         """The tensors of a checkpoint."""
         worker = self.worker
         return worker.tensor_names + state_names(worker.network, self.settings.rule, worker.device.formulas.states)
-
-
-def print_plan(world: World, settings: Settings, ranks: int, console: Console) -> None:
-    if not 1 <= ranks <= 100_000:
-        raise SharedError("--plan must be a number of ranks from 1 to 100,000")
-    outline = Outline.draw_up(world, settings, console, ranks=ranks)
-    console.plan(outline.costs, outline.placement(ranks))

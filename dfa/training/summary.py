@@ -28,10 +28,11 @@ def summarise(run: Run, loop: Loop, validation: Row, test: Row, warnings: list[s
         "communication": spent[Start],
         "waiting": spent[Wait],
         "parameter_bytes": run.worker.parameter_bytes,
+        "peak_bytes": machine.peak_memory(),
     }
     ranks = world.gather_all(own)
-    model = paper_model(run.costs, placement)
-    progress = loop.progress
+    progress, bound = loop.progress, paper_model(run.costs, placement)
+    work = sum(world.gather_all(spent[Compute])) / max(1, loop.steps_taken)
     best = progress.rows[progress.best_epoch - 1] if progress.best_epoch else {}
     summary = {
         "rule": settings.rule,
@@ -58,7 +59,7 @@ def summarise(run: Run, loop: Loop, validation: Row, test: Row, warnings: list[s
         "kept_epoch": loop.kept_epoch,
         "best_epoch": best.get("epoch"),
         **{f"best_{name}": value for name, value in best.items() if name.startswith("val_")},
-        "paper_model": {"single_step": model.single, "parallel_step": model.parallel, "speedup": model.speedup},
+        "paper_model": {"single_step": work, "parallel_step": work / bound, "speedup": bound},
         "rank_seconds": ranks,
     }
     return {name: None if isinstance(value, float) and math.isnan(value) else value for name, value in summary.items()}

@@ -50,7 +50,6 @@ class _Bound(NamedTuple):
 
 
 class CpuDevice(OpenclDevice):
-    exact_slices = True
     skips_losers = True
     scatters = True
     largest_head = math.inf
