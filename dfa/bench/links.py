@@ -90,7 +90,7 @@ def _steps_to_target(flags: Mapping[str, Any], problem: Problem) -> int | None:
         loss = jobs.train({**flags, "steps": steps})[0]["val_loss"]
         print(flags["rule"], flags["delay"], steps, loss, flush=True)
         if loss <= problem.target:
-            return round(steps / _GROWTH ** ((problem.target - loss) / (before - loss)))
+            return round(float(steps / _GROWTH ** ((problem.target - loss) / (before - loss))))
         before = loss
     return None
 
@@ -124,7 +124,8 @@ def as_table(result: Mapping[str, Any]) -> str:
     parts = [
         "# Slow links, and replicas",
         f"{jobs.hardware()}. torch {result['versions']['torch']}. Written by `python -m dfa.bench links`. "
-        "Two network namespaces stand in for two hosts, with a rank and a thread each. The method is in docs/parallel.md.",
+        "Two network namespaces stand in for two hosts, with a rank and a thread each. "
+        "The method is in docs/parallel.md.",
     ]
     for name, target in result["targets"].items():
         by_rate = [[row for row in result["rows"] if (row["problem"], row["rate"]) == (name, rate)] for rate in RATES]
