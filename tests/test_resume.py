@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from helpers import assert_identical, finish, refuse, start, succeed, summary, tensors, train_here
+from helpers import assert_identical, finish, refuse, start, succeed, summary, tensors, train_here, train_many
 from safetensors.numpy import load_file
 
 import dfa
@@ -42,13 +42,14 @@ def ranks_of(job):
 
 def kill_and_resume(given, kills):
     """Checkpoints follow each other without a pause, and every other kill waits for a save to be under way."""
-    draw, expected = random.Random(0), train_here(**given)
+    draw, replicas = random.Random(0), given.get("replicas", 1)
+    expected = train_many(replicas, [given])[0] if replicas > 1 else train_here(**given)
     for kill in range(kills):
         before, words = (
             checkpoints(),
             ["--resume=run"] if kill else [*flags(given), "--out=run", "--checkpoint-seconds=0"],
         )
-        job = start("-m", "dfa.train", *words, ranks=draw.choice([1, 2, 3, 5]))
+        job = start("-m", "dfa.train", *words, ranks=replicas * draw.choice([1, 2, 3, 5]))
         until(lambda before=before: checkpoints() != before, job)
         victim = draw.choice(ranks_of(job))
         time.sleep(draw.uniform(0, 0.05))
@@ -66,6 +67,12 @@ def kill_and_resume(given, kills):
 @pytest.mark.parametrize("delay", [0, 1])
 def test_kills_at_random_moments(delay):
     kill_and_resume(LONG | {"delay": delay}, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transport", ["auto", "messages"])
+def test_kills_in_any_replica(transport):
+    kill_and_resume(LONG | {"replicas": 2, "delay": 1, "epochs": 8, "transport": transport}, 4)
 
 
 @pytest.mark.system

@@ -15,6 +15,9 @@ from dfa.config.sources import read_toml
 from dfa.figures.style import ACTIVITIES, colour, logarithmic, panels, save
 from dfa.runs.folder import CONFIG, DIAGNOSTICS, SUMMARY, TRACE, Row, RunFolder
 
+_LABELLED_SHARE = 120
+"""A task gets its step's number if it is longer than the timeline over this."""
+
 
 def plot_runs(folders: Sequence[RunFolder], out: Path) -> list[Path]:
     made = [_curves(folders, out / "learning.png")]
@@ -153,7 +156,12 @@ def _timeline(events: list[dict[str, Any]], name: str, path: Path) -> Path:
     figure, axes = _rank_panel(
         f"Timeline: {name}", labels, [kind for kind in ACTIVITIES if any(kind == key[1] for key in spans)]
     )
+    longest = max((event["ts"] + event["dur"] for event in events if event["ph"] == "X"), default=0)
     for (rank, kind), bars in spans.items():
         axes.broken_barh(bars, (rank - 0.4, 0.8), facecolor=ACTIVITIES[kind], edgecolor="white", linewidth=0.2)
-    axes.set_xlabel("milliseconds")
+    for event in events:
+        if event.get("cat") in ("forward", "backward", "update") and event["dur"] > longest / _LABELLED_SHARE:
+            middle = (event["ts"] + event["dur"] / 2) / 1e3
+            axes.text(middle, event["tid"], event["args"]["step"], color="white", size=6, ha="center", va="center")
+    axes.set_xlabel("milliseconds. Numbers are steps. To score is to find the error, which the helper then sends out.")
     return save(figure, path)
