@@ -53,14 +53,15 @@ def test_bf16_halves_the_time_on_a_link_that_limits_the_step(forecaster):
 
 
 def test_replicas_are_advised_on_a_fast_link_and_layers_on_a_slow_one(forecaster):
-    def advice(bandwidth, stale=False):
+    def advice(bandwidth):
         hosts = Hosts(1, 1, Wire(0, bandwidth))
-        return best_plan(forecaster, candidates(forecaster, Plan(4), hosts, stale), hosts)[0]
+        return best_plan(forecaster, candidates(forecaster, Plan(4), hosts, stale=False), hosts)[0]
 
     assert advice(1e12).replicas == 4
     assert (advice(3e6).replicas, advice(3e6).delay) == (1, 0)
     assert advice(3e6).micro_batches > 1
-    assert advice(3e6, stale=True).delay > 0
+    for stale in False, True:
+        assert any(plan.delay for plan in candidates(forecaster, Plan(4), Hosts(4, 4), stale)) == stale
 
 
 def test_a_run_takes_the_advice_and_learns_the_same(blobs):

@@ -1,6 +1,7 @@
 """Placement, schedules and the simulator, with no processes."""
 
 from dataclasses import replace
+from itertools import combinations, pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -52,6 +53,16 @@ def test_few_ranks_take_equal_shares_and_split_a_dominant_layer():
     ]
     assert len(placement.layers[0]) == 3
     assert max(shares) < 1.05 * min(shares)
+
+
+@given(st.lists(st.integers(1, 20), min_size=2, max_size=7), st.integers(1, 7))
+def test_whole_layers_are_shared_as_evenly_as_they_can_be(costs, ranks):
+    network, every = Network.dense(8, [8] * (len(costs) - 1), 8, ["relu"]), range(len(costs))
+    placement = place(network, ranks, costs, balanced=True, whole=every)
+    cuts = combinations(every[1:], min(ranks, len(costs)) - 1)
+    best = min(max(sum(costs[a:b]) for a, b in pairwise([0, *cut, len(costs)])) for cut in cuts)
+    assert max(sum(costs[piece.layer] for piece in pieces) for pieces in placement.owned) == best
+    assert placement.ranks == ranks
 
 
 def test_placement_follows_the_costs():

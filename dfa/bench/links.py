@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from dfa.bench import jobs
 from dfa.bench.markdown import table
 from dfa.config.sources import resolve
+from dfa.errors import DfaError
 from dfa.parallel.simulator import Wire
 from dfa.planning.forecast import Forecaster, Hosts, Plan
 
@@ -34,7 +35,7 @@ PROBLEMS = {
     "dense": Problem(
         {"layers": "8x512", "batch_size": 256, "validation": 0.1},
         {"sizes": [784, *[512] * 8, 10], "batch": 256},
-        0.42,
+        0.37,
         100,
     ),
     "transformer": Problem(
@@ -89,6 +90,8 @@ def _steps_to_target(flags: Mapping[str, Any], problem: Problem) -> int | None:
         steps = round(problem.fewest_steps * _GROWTH**rung)
         loss = jobs.train({**flags, "steps": steps})[0]["val_loss"]
         print(flags["rule"], flags["delay"], steps, loss, flush=True)
+        if loss <= problem.target and not rung:
+            raise DfaError(f"{steps} steps already reach a loss of {problem.target}, so the count is unknown")
         if loss <= problem.target:
             return round(float(steps / _GROWTH ** ((problem.target - loss) / (before - loss))))
         before = loss

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
+from bisect import bisect_left
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -96,8 +97,10 @@ def place(
     has_enough = ranks >= len(network.layers) + (0 if network.has_head else 1)
     if has_enough and not balanced:
         owned = _rank_a_slice(network, ranks if network.has_head else ranks - 1, costs, cuts)
-    else:
+    elif any(cuts):
         owned = _equal_shares(network, ranks, costs, cuts)
+    else:
+        owned = _whole_layers(network, ranks, costs)
     # A network too small to fill the ranks leaves one free to be the helper.
     helper = len(owned) - 1 if network.has_head else min(len(owned), ranks - 1)
     return Placement((*owned, *[()] * (ranks - len(owned))), helper)
@@ -142,6 +145,24 @@ def _equal_shares(
             if start < stop:
                 owned[rank].append(Slice(index, start, stop))
     return [tuple(pieces) for pieces in owned if pieces]
+
+
+def _whole_layers(network: Network, ranks: int, costs: Sequence[float]) -> list[tuple[Slice, ...]]:
+    """Runs of layers, the costliest of which costs as little as it can."""
+
+    def runs_within(limit: float) -> list[tuple[Slice, ...]]:
+        runs: list[list[Slice]] = []
+        load = math.inf
+        for index, (layer, cost) in enumerate(zip(network.layers, costs, strict=True)):
+            if load + cost > limit:
+                runs.append([])
+                load = 0
+            runs[-1].append(Slice(index, 0, layer.width))
+            load += cost
+        return list(map(tuple, runs))
+
+    limits = sorted(total for first in range(len(costs)) for total in accumulate(costs[first:]) if total >= max(costs))
+    return runs_within(limits[bisect_left(limits, True, key=lambda limit: len(runs_within(limit)) <= ranks)])
 
 
 def _cut(layer: Block, low: float, high: float, position: float, snap: float) -> int:

@@ -24,10 +24,10 @@ from dfa.training.run import Outline
 
 NETWORKS = {"infiniband": Wire(1.5e-6, 12e9), "ethernet": Wire(50e-6, 117e6)}
 """Nominal figures for 100 Gb/s InfiniBand and gigabit Ethernet."""
-MAIL, MESSAGES = Wire(0.3e-6, 12e9), Wire(4e-6, 10e9)
+MAIL, MESSAGES = Wire(0.3e-6, 6e9), Wire(4e-6, 6e9)
 """Within a host: from round trips of 64 bytes and 256 KiB between two ranks, on AMD EPYCs."""
-_LAUNCH = 25e-6
-"""Of a kernel between two messages, where another thread must run it. An estimate."""
+_LAUNCH = 60e-6
+"""Of a kernel between two messages, where another thread must run it. From a tiny network on two hosts."""
 _SWITCH = 7e-6
 """For a rank to give its core to another, and to get it back. Fitted to the default job on 5 and 15 ranks."""
 _LEG, _SAMPLE = 150e-6, 25e-9

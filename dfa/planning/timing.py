@@ -10,7 +10,6 @@ import numpy as np
 
 from dfa.basics import machine
 from dfa.basics.parts import power_of_two
-from dfa.data.dataset import Dataset
 from dfa.devices.base import Device, Program
 from dfa.devices.memory import Arena
 from dfa.engine.learning import Learning, rounded_layers
@@ -25,6 +24,8 @@ from dfa.training.run import Outline
 _SHORTEST = 3e-4  # seconds: a quicker task is repeated within one launch
 _MOST_REPEATS = 64
 _BUDGET, _FEWEST_ROUNDS = 0.08, 3  # for each kind of rank
+_FIRING, _FIRING_AT_DEPTH = 0.5, 0.75
+"""The share of ReLUs that are not zero. More fire in a deep network, which starts near the identity."""
 _CACHED_BYTES, _MOST_BYTES = 1 << 20, 1 << 26
 """A rank's weights that stay in its core's own cache, and so many that more would be no slower."""
 
@@ -44,7 +45,7 @@ def time_tasks(device: Device, schedule: Schedule, outline: Outline, rank: int) 
         parameters = {piece: Parameters(device, arena, schedule, piece) for piece in schedule.placement.pieces(rank)}
         lowered = Sweep(job, rank, device, arena, parameters).ops
         return {task: max(1e-7, device.estimated_seconds(ops)) for task, ops in lowered.items()}
-    sweep = _rehearsal(device, job, outline.data, rank)
+    sweep = _rehearsal(device, job, outline, rank)
     groups = [*([task] for task in tasks), tasks]
     *each, together = typical_seconds([sweep.runner.program(group) for group in groups], groups)
     return {task: seconds * together / sum(each) for task, seconds in zip(tasks, each, strict=True)}
@@ -92,18 +93,20 @@ def _rewriting(size: int, threads: int) -> float:
         return median(pool.map(rewrite, range(threads)))
 
 
-def _rehearsal(device: Device, job: Job, data: Dataset, rank: int) -> Sweep:
-    schedule, network = job.schedule, job.schedule.network
+def _rehearsal(device: Device, job: Job, outline: Outline, rank: int) -> Sweep:
+    schedule, network, data = job.schedule, job.schedule.network, outline.data
     worker, random = Worker(World(rank), device, [job], data.encoding.device_scaling), np.random.default_rng(0)
     (sweep,) = worker.sweeps
-    # Zeros save time, so about half the units are silent, here and in the layers that other ranks would send.
+    # Zeros save time, so the layers that other ranks would send have about as many silent units as those here.
+    initialiser = str(outline.settings.initialiser)
+    firing = _FIRING if initialiser == "lecun" else _FIRING_AT_DEPTH
     for name in worker.tensor_names:
-        worker.draw(name, Draws(network))
+        worker.draw(name, Draws(network, initialiser=initialiser))
     for piece in worker.parameters:
         if piece.layer and not network.layers[piece.layer].input_frame:
             below = sweep.buffers.output(piece.layer - 1)
             for slot in range(below.matrix.slots):
-                device.write(below, random.random(below.shape) < 0.5, slot)
+                device.write(below, random.random(below.shape) < firing, slot)
     inputs, targets = data.train.inputs, data.train.targets
     assert inputs is not None and targets is not None
     rows = min(len(inputs), job.samples, max(1, _MOST_BYTES // inputs[0].nbytes))

@@ -65,7 +65,7 @@ class Console:
         for rank in range(world.size):
             self.say(f"rank {rank:<3} {worker.placement.describe(rank)}")
         if world.size > 1:
-            self.say("         the helper scores the outputs against the targets, and sends that error to the others")
+            self.say("         the helper scores the outputs against the targets, and sends the error to the others")
             self.say(f"link     {'an MPI shared-memory window' if worker.uses_mail else 'MPI messages'}")
         if world.crowded:
             self.say(
