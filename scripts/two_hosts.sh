@@ -20,7 +20,7 @@ ip link set near up
 ip -n far address add 10.77.0.2/24 dev near
 ip -n far link set near up
 ip -n far link set lo up
-limit=(qdisc add dev near root tbf rate "$rate" burst 128kb latency 100ms)
+limit=(qdisc add dev near root tbf rate "$rate" burst 16kb latency 100ms)  # a larger burst would pass small messages at once
 tc "${limit[@]}"
 tc -n far "${limit[@]}"
 until ip link show near | grep -q "state UP" && ip -n far link show near | grep -q "state UP"; do sleep 0.1; done

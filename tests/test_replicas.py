@@ -50,6 +50,15 @@ def test_replicas_match_one_process_and_give_the_same_bits_on_any_ranks(base, re
     assert norms[0] == pytest.approx(norms[1], rel=1e-4)
 
 
+def test_replicas_stay_alike_when_their_gradients_travel_as_bf16(base):
+    """Only the first replica is saved, so resuming would change the second if it had drifted."""
+    flags = base | {"replicas": 2, "transport": "bf16", "lr_schedule": "constant"}
+    whole, half = train_many(2, [flags, flags | {"epochs": 1}])
+    succeed("dfa.train", "--resume", half, "--epochs", 2, ranks=2)
+    assert_identical(tensors(half), tensors(whole))
+    assert_close(tensors(whole), tensors(train_here(**base, lr_schedule="constant")), 2e-2)
+
+
 def test_each_replica_normalises_its_share_as_a_micro_batch_would(base):
     flags = base | {"layers": "20+batchnorm,9", "batch_size": 24, "bias": False}
     (folder,) = train_many(2, [flags | {"replicas": 2}])

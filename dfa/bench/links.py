@@ -56,6 +56,7 @@ PLANS = {
     "backprop": _LAYERS._replace(rule="backprop"),
     "backprop, bf16 messages": _LAYERS._replace(rule="backprop", transport="bf16"),
     "backprop, replicas": Plan(2, "backprop", replicas=2),
+    "backprop, replicas, bf16 messages": Plan(2, "backprop", replicas=2, transport="bf16"),
 }
 
 

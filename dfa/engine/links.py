@@ -23,7 +23,7 @@ class Messages:
     """Persistent MPI requests, started and awaited from Python between launches."""
 
     def __init__(self, world: World, device: Device, buffers: Buffers, rounds: bool) -> None:
-        """If it `rounds`, activations and their gradients travel as bf16."""
+        """If it `rounds`, messages travel as bf16."""
         self._world, self._device, self._buffers = world, device, buffers
         schedule = buffers.schedule
         self._slots = range(ring_slots(schedule, world.rank))
@@ -36,7 +36,7 @@ class Messages:
             if world.rank == source or world.rank in readers:
                 place = buffers.place_of(value)
                 arrays = [device.host[place.span(slot)] for slot in self._slots]
-                if rounds and value.is_activation:
+                if rounds and value.may_be_rounded:
                     arrays = self._rounded[value] = [np.zeros(place.shape, np.uint16) for _ in self._slots]
                 self._transfers[value] = [world.connect(Route(each, source, readers, made[source])) for each in arrays]
 
@@ -72,9 +72,14 @@ class Messages:
             for numbers, message in rounded:
                 _round_into(message, numbers)
             batch.start()
+            if action.values[0].kind == "total":  # all replicas must step by the same numbers
+                copy_in()
 
         def receive_and_copy() -> None:
             batch.wait()
+            copy_in()
+
+        def copy_in() -> None:
             for numbers, message in rounded:
                 np.left_shift(message, 16, out=numbers.view(np.uint32), dtype=np.uint32)
             for span in spans:

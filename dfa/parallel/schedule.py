@@ -49,9 +49,9 @@ class Value(NamedTuple):
         return self.kind in ("gradient", "total")
 
     @property
-    def is_activation(self) -> bool:
-        """Or the gradient by one. The error by the outputs is neither."""
-        return self.kind in ("output", "back", "hidden error")
+    def may_be_rounded(self) -> bool:
+        """The error by the outputs is too small to be worth it."""
+        return self.kind != "error"
 
 
 def lag(delay: int, layer: int, last: int) -> int:

@@ -23,7 +23,7 @@ class Cluster(NamedTuple):
     remote: Wire | None = None
     ranks_a_host: int = 1 << 30
     rounds: bool = False
-    """Whether activations travel as bf16."""
+    """Whether messages travel as bf16."""
 
 
 class Deadlock(Exception):
@@ -121,7 +121,7 @@ class _Walk:
             )
 
     def _bytes(self, value: Value) -> int:
-        return self._schedule.numbers(value) * (2 if self._cluster.rounds and value.is_activation else self._itemsize)
+        return self._schedule.numbers(value) * (2 if self._cluster.rounds and value.may_be_rounded else self._itemsize)
 
     def _send(self, rank: int, readers: list[int], size: int) -> dict[int, float]:
         """Half of a local copy's time falls on the sender. A host's link carries one message at a time.
