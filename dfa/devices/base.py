@@ -136,7 +136,7 @@ class Device(ABC):
     def strip(self, view: View, strip: Strip, slot: int = 0) -> Array:
         """One strip of a view, as an array that shares the host's memory."""
         size = self.dtype.itemsize
-        offset = (strip.offset + slot * view.matrix.slot_size) * size
+        offset = (strip.offset + slot % view.matrix.slots * view.matrix.slot_size) * size
         return np.ndarray(
             (len(view.rows), len(strip.columns)), self.dtype, self.host, offset, (strip.stride * size, size)
         )
