@@ -62,12 +62,14 @@ INLINE real across_lanes(bool adds, real value, int lanes, local real4 *room) {
   MEMORY_PARAMETERS, int first_position, int samples, int end_position, int batch, int byte_inputs,           \
       global real *scratch, local real4 *room, int step, uint job
 
-// Calls a routine if its step is one of this launch's. With `ahead`, it does the next tick's work early.
-#define CALL(routine, lag, ahead, job, ...)                                           \
-  if (tick + ahead >= launch.first_tick && tick + ahead < launch.end_tick &&          \
-      tick + ahead - lag >= launch.first_step && tick + ahead - lag < launch.end_step) \
-  routine(MEMORY, scratch, room, tick + ahead - lag, job, __VA_ARGS__)
-#define CALL_ONCE(routine, job, ...) routine(MEMORY, scratch, room, 0, job, __VA_ARGS__)
+#define ROUTINE_ARGUMENTS(step) MEMORY, scratch, room, step
+
+// Whether a call's step is one of this launch's. With `ahead`, it does the next tick's work early.
+// No macro here takes any number of arguments, since NVIDIA's driver 535 refuses those.
+#define STEP_OF(lag, ahead) (tick + ahead - lag)
+#define IS_DUE(lag, ahead)                                                \
+  (tick + ahead >= launch.first_tick && tick + ahead < launch.end_tick && \
+   STEP_OF(lag, ahead) >= launch.first_step && STEP_OF(lag, ahead) < launch.end_step)
 
 // On a GPU, a launch's range of operations counts stages.
 #define IN_LAUNCH(stage) (launch.first_op <= stage && stage < launch.end_op)

@@ -42,7 +42,6 @@ INLINE void write_copy(constant Matrix *m, constant Blocks *blocks, global real 
 }
 
 #if NVIDIA && WARPGROUPS
-#define HOPPER ""
 // The copy engine counts the bytes that it has delivered at a barrier in local memory, which then changes phase.
 INLINE void expect_bytes(uint arrival, uint bytes) {
   __asm__ volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" : : "r"(arrival), "r"(bytes) : "memory");
@@ -53,10 +52,13 @@ INLINE void copy_block(uint to, global const ushort *from, uint arrival) {
                    : : "r"(to), "l"(from), "n"(BLOCK * BLOCK * 2), "r"(arrival) : "memory");
 }
 
-INLINE void await_bytes(uint arrival, uint phase) {
-  for (uint arrived = 0; !arrived;)
+// It gives up in the end, so that a copy that never arrives cannot hang the job.
+INLINE bool await_bytes(uint arrival, uint phase) {
+  uint arrived = 0;
+  ROLLED for (uint tries = 0; !arrived && tries < 1 << 24; tries++)
     __asm__ volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                      : "=r"(arrived) : "r"(arrival), "r"(phase) : "memory");
+  return arrived;
 }
 
 // Tells the tensor cores where 16 of a block's terms lie. Distances are in units of 16 bytes.

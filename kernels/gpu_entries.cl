@@ -28,11 +28,11 @@ INLINE void gather_job(const Memory *memory, RECORD(Gather) op, int step, uint j
   }
 }
 
-#define MATRIX_JOB(name, Kind, ...)                                                         \
+#define MATRIX_JOB(name, Kind, work)                                                        \
   INLINE void name(const Memory *memory, RECORD(Kind) op, int step, uint job, int size) {   \
     FOR_ENTRIES(op->rows * op->columns, 1) {                                                \
       const int row = index / (offset)op->columns, column = index % (offset)op->columns;    \
-      __VA_ARGS__;                                                                          \
+      work;                                                                                 \
     }                                                                                       \
   }
 #define ENTRY (Rectangle){row, row + 1, column, column + 1}

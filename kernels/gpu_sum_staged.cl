@@ -28,7 +28,7 @@ _Pragma("nounroll") for (int turn = 0; turn < TURNS; turn++) {
   await_copies(BUFFERS - 2);
   barrier(CLK_LOCAL_MEM_FENCE);
   local const real4 *a_tile = BUFFER(turn) + a_first, *b_tile = BUFFER(turn) + A_ROOM + b_first;
-  if (TURNS >= BUFFERS && !multiplies) REPEAT(n, COPIES) START_COPY(turn + BUFFERS - 1, n);
+  if (TURNS >= BUFFERS && !multiplies) REPEAT(n, COPIES) { START_COPY(turn + BUFFERS - 1, n); }
   if (multiplies) REPEAT(s, STEPS) {
     Square a_squares[A_SQUARES], b_squares[B_SQUARES];
     REPEAT(i, A_SQUARES) staged_square(A, a_tile, i * DOWN, TERM_SQUARES(s), a_squares[i]);

@@ -44,20 +44,21 @@ LINKAGE void NAME(ROUTINE_PARAMETERS, MATMUL_OFFSETS) {
   }
   REPEAT(turn, BUFFERS - 1) FILL(turn)
 
+  bool arrived = true;
   real sums[WIDE_COLUMNS / 2];
   REPEAT(i, WIDE_COLUMNS / 2) sums[i] = 0;
   ROLLED for (int turn = 0; turn < TURNS; turn++) {
     const uint buffer = buffers + (uint)turn % BUFFERS * BUFFER_BYTES;
-    await_bytes(arrivals + (uint)turn % BUFFERS * 8, (uint)turn / BUFFERS % 2);
-    __asm__ volatile(HOPPER "wgmma.fence.sync.aligned;" : : : "memory");
+    arrived = arrived && await_bytes(arrivals + (uint)turn % BUFFERS * 8, (uint)turn / BUFFERS % 2);
+    __asm__ volatile("wgmma.fence.sync.aligned;" : : : "memory");
     REPEAT(part, BLOCK / 16)
-      __asm__ volatile(HOPPER INSTRUCTION
+      __asm__ volatile(INSTRUCTION
                        : SUM_REGISTERS
                        : "l"(described(buffer + item / 128 * BLOCK_BYTES, part, A_ALONG)),
                          "l"(described(buffer + DOWN * BLOCK_BYTES, part, B_ALONG))
                        : "memory");
-    __asm__ volatile(HOPPER "wgmma.commit_group.sync.aligned;" : : : "memory");
-    __asm__ volatile(HOPPER "wgmma.wait_group.sync.aligned 1;" : : : "memory");  // the last turn's buffer is free
+    __asm__ volatile("wgmma.commit_group.sync.aligned;" : : : "memory");
+    __asm__ volatile("wgmma.wait_group.sync.aligned 1;" : : : "memory");  // the last turn's buffer is free
     barrier(CLK_LOCAL_MEM_FENCE);
     FILL(turn + BUFFERS - 1)
     if ((FINISH == OPTIMIZE || FINISH == SCALE) && turn == max(0, TURNS - FETCH_AHEAD))
@@ -66,7 +67,8 @@ LINKAGE void NAME(ROUTINE_PARAMETERS, MATMUL_OFFSETS) {
         call_to_cache(EPILOGUE, out, top + line / (WIDE_COLUMNS / 32), left + line % (WIDE_COLUMNS / 32) * 32);
       }
   }
-  __asm__ volatile(HOPPER "wgmma.wait_group.sync.aligned 0;" : SUM_REGISTERS : : "memory");
+  __asm__ volatile("wgmma.wait_group.sync.aligned 0;" : SUM_REGISTERS : : "memory");
+  if (!arrived) __asm__ volatile("trap;");
   barrier(CLK_LOCAL_MEM_FENCE);
   if (item < BUFFERS) __asm__ volatile("mbarrier.inval.shared.b64 [%0];" : : "r"(arrivals + 8 * item) : "memory");
   // A warp has 16 rows. Of each 8 columns, an item has a pair in two rows that are 8 apart.

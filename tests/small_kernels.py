@@ -55,6 +55,9 @@ elif sys.argv[1] == "attention":
     cases = [
         (CpuDevice(found, formulas, "float32", 1), build_network((3, 4), ["transformer4h2"], 3, ["tanh"]), "local")
     ]
+elif sys.argv[1] == "gpu-blocks":
+    network = build_network((3, 4), ["transformer6h2"], 3, ["tanh"])
+    cases = [(GpuDevice(found, formulas, "float32", Gpu(2, 32, 1000)), network, "dfa")]
 elif sys.argv[1] == "winograd":
     cases = [(CpuDevice(found, formulas, "float32", 1), build_network((8, 6, 9), ["conv3x3"], 3, ["tanh"]), "dfa")]
 elif sys.argv[1] == "cpu":
@@ -64,7 +67,7 @@ elif sys.argv[1] == "cpu":
 else:
     cases = [(GpuDevice(found, formulas, "float32", Gpu(132, 64, 1000)), dense, "backprop")]
     cases.append((GpuDevice(found, formulas, "float32", Gpu(2, 64, 1000)), dense, "dfa"))
-if sys.argv[1] not in ("bf16", "attention", "winograd"):
+if sys.argv[1] not in ("bf16", "attention", "winograd", "gpu-blocks"):
     cases.append((cases[0][0], build_network((5, 7, 1), ["conv3x3", "pool2", "conv2x3s2", 4], 3, ["tanh"]), "backprop"))
 for device, network, rule in cases:
     expected = trained(NumpyDevice(formulas, "bf16" if device.rounds else "float32", 1), network, rule)

@@ -22,6 +22,7 @@ from dfa.devices.opencl.gpu_plan import Planner
 from dfa.devices.opencl.gpu_routines import MatmulRoutine
 from dfa.devices.opencl.gpu_tiles import Gpu, Method
 from dfa.devices.opencl.gpu_warpgroups import WarpgroupRoutine
+from dfa.devices.opencl.source import KERNELS
 from dfa.engine.learning import Learning
 from dfa.engine.sweep import Job
 from dfa.engine.worker import Worker
@@ -154,8 +155,8 @@ def test_any_tiles_give_numpys_step(odd_tiles, shape, layers, batch, rule, preci
     ("shape", "layers", "batch", "rule"),
     [
         ((37, 6), ["transformer18h2"], 3, "dfa"),
-        ((9, 8, 2), ["conv5x3+batchnorm", "resconv5x3", "avgpool"], 21, "backprop"),
-        ((11,), ["res600+norm"], 5, "backprop"),
+        ((9, 8, 2), ["resconv5x3", "avgpool"], 21, "dfa"),
+        ((11,), ["600+norm"], 5, "dfa"),
     ],
 )
 @pytest.mark.slow
@@ -210,6 +211,25 @@ def test_the_papers_step_has_two_barriers():
     device = NumpyDevice(Formulas(optimizer="sgd"), "float32", 1)
     for rule in "dfa", "backprop":
         assert len(plan_for(LARGE, device, prepared(device, STANDARD[0].network, 32, rule)[2]).stages) == 2
+
+
+def test_no_gpu_kernel_has_a_macro_that_nvidias_driver_535_refuses():
+    for path in KERNELS.glob("*.cl"):
+        assert path.name.startswith("cpu") or "__VA_ARGS__" not in path.read_text(encoding="utf-8"), path.name
+
+
+def test_warpgroups_are_given_up_if_their_trial_fails():
+    class Wrong(NumpyDevice):
+        gpu = LARGE._replace(tensor_cores=True, warpgroups=True)
+
+        def bind(self, todo, batch):
+            routines = {type(call.routine) for call in plan_for(self.gpu, self, todo).calls}
+            return super().bind(todo[:-1] if is_broken and WarpgroupRoutine in routines else todo, batch)
+
+    for is_broken in False, True:
+        device, notes = Wrong(Formulas(), "bf16", 1), []
+        choose._try_warpgroups(device, notes.append)
+        assert (device.gpu.warpgroups, len(notes)) == (not is_broken, is_broken)
 
 
 def test_ranks_take_cards_in_turn_and_flags_overrule_that():

@@ -28,12 +28,18 @@ pytestmark = pytest.mark.system
 
 @pytest.mark.parametrize(
     ("kernels", "vectors"),
-    [*((name, "16") for name in ("gpu", "cpu", "bf16", "attention", "winograd")), ("sparse", "32"), ("sparse", "64")],
+    [
+        *((name, "16") for name in ("gpu", "gpu-blocks", "cpu", "bf16", "attention", "winograd")),
+        ("sparse", "32"),
+        ("sparse", "64"),
+    ],
 )
 def test_no_races_or_stray_accesses_under_oclgrind(kernels, vectors):
     # Oclgrind cannot run what LLVM makes of an inlined `restrict`.
     env = {"DFA_VECTOR_BYTES": vectors, "OCLGRIND_BUILD_OPTIONS": "-Drestrict="}
-    if kernels == "gpu":  # Oclgrind cannot run inlined struct results, or the odd-width integers of optimised code
+    if kernels.startswith(
+        "gpu"
+    ):  # Oclgrind cannot run inlined struct results, or the odd-width integers of optimised code
         env["OCLGRIND_BUILD_OPTIONS"] = "-Dalways_inline=noinline -cl-opt-disable"
     done = python(ROOT / "tests/small_kernels.py", kernels, launcher=["oclgrind", "--data-races"], env=env, timeout=600)
     assert (done.returncode, done.stderr) == (0, "")

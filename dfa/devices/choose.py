@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from dfa.config.settings import Settings
 from dfa.devices.base import Device
-from dfa.devices.trial import try_matmuls
+from dfa.devices.trial import try_matmuls, try_rounded_matmuls
 from dfa.errors import DfaError
 from dfa.formulas.traced import Formulas
 from dfa.parallel.world import World
+
+if TYPE_CHECKING:
+    from dfa.devices.opencl.gpu import GpuDevice
 
 WORK_A_THREAD = 100_000
 """Multiply-adds between two meetings of the threads that make one more thread pay."""
@@ -78,6 +81,20 @@ def _require_threads(device: Device, threads: int) -> None:
         )
 
 
+def _try_warpgroups(device: GpuDevice, say: Callable[[str], None]) -> None:
+    """A driver may refuse Hopper's own instructions, or the local memory that they need."""
+    from dfa.devices.opencl.runtime import cl
+
+    if not device.gpu.warpgroups:
+        return
+    try:
+        try_rounded_matmuls(device)
+    except (DfaError, cl.Error) as error:
+        say(f"note     bf16 takes the slower of its two ways on this GPU: {error}")
+        device.gpu = device.gpu._replace(warpgroups=False)
+        try_matmuls(device)  # the failure may have broken the context
+
+
 def _open_opencl(
     world: World, settings: Settings, formulas: Formulas, threads: int, prefer_gpu: bool, say: Callable[[str], None]
 ) -> Device:
@@ -103,6 +120,7 @@ def _open_opencl(
 
                 device = GpuDevice(candidate, formulas, settings.precision)
                 try_matmuls(device)
+                _try_warpgroups(device, say)
             else:
                 device = CpuDevice(candidate, formulas, settings.precision, threads)
         except (DfaError, runtime.cl.Error) as error:

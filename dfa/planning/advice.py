@@ -22,6 +22,8 @@ WORTH_IT = 1.05
 """A more elaborate plan is advised only for this much gain."""
 MOST_RANKS = 1024
 """That are simulated."""
+_REHEARSED_SECONDS = 2
+"""Of a whole step, above which one process is not timed: it may not even fit in memory."""
 _PROBE_BYTES = 1 << 21
 
 
@@ -114,11 +116,13 @@ def print_plan(settings: Settings, ranks: int, hosts: Hosts, advise: str | None,
         work = f"{forecast.busy[rank] * 1e6:10,.1f} µs of work  " if forecast else ""
         console.say(f"rank {rank:<3} {work}{schedule.placement.describe(rank)}")
     if forecast:
-        alone = forecaster.forecast(Plan(1, plan.rule), Hosts(1, 1))
+        working = sum(forecast.busy) / forecast.step / ranks
         console.say(
-            f"forecast {forecast.step * 1e6:,.1f} µs a step, simulated: {alone.step / forecast.step:.2f}x the speed of "
-            f"one process on {alone.threads} thread{'s' if alone.threads > 1 else ''}"
+            f"forecast {forecast.step * 1e6:,.1f} µs a step, simulated, with ranks at work for {working:.0%} of it"
         )
+        if ranks > 1 and sum(forecast.busy) < _REHEARSED_SECONDS:
+            alone = forecaster.forecast(Plan(1, plan.rule), Hosts(1, 1))
+            console.say(f"         {alone.step / forecast.step:.2f}x the speed of one thread")
         link = f", and {hosts.link.latency * 1e6:g} µs and {hosts.link.bandwidth / 1e9:g} GB/s between hosts"
         console.say(f"assuming {hosts}, each core like this machine's{link if ranks > hosts.ranks_each else ''}")
     console.ideal_bound(paper_model(forecaster.outline.costs, schedule.placement), ranks)

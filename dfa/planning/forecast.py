@@ -68,7 +68,6 @@ class Forecast(NamedTuple):
     step: float
     busy: list[float]
     """Each rank's seconds of work in a step."""
-    threads: int
 
 
 class Forecaster:
@@ -111,12 +110,12 @@ class Forecaster:
         if neighbours > hosts.cores_each:
             waits = sum(isinstance(each, Wait) for rank in range(neighbours) for each in actions(schedule, rank))
             step = max(step, (sum(busy[:neighbours]) + waits * _SWITCH) / hosts.cores_each)
-        return Forecast(step, busy, device.threads)
+        return Forecast(step, busy)
 
     def _device(self, schedule: Schedule, cores: int) -> Device:
         """With the threads that a rank of the run would choose."""
         outline, demand = self.outline, self.outline.demand._replace(stage=self.network.step_work(schedule.batch, True))
-        threads = min(outline.settings.threads or demand.threads(cores), self._world.own_cores)
+        threads = min(outline.settings.threads or demand.threads(cores), cores, self._world.own_cores)
         if threads not in self._devices:
             settings = replace(outline.settings, threads=threads)
             self._devices[threads] = open_device(self._world, settings, outline.device.formulas, demand, print)
@@ -124,13 +123,8 @@ class Forecaster:
 
     def _task_seconds(self, device: Device, schedule: Schedule, rank: int) -> dict[Task, float]:
         """Ranks whose tasks have the same shapes are timed once."""
-        tasks, layers = schedule.tasks[rank], self.network.layers
-
-        def shape(task: Task) -> object:
-            piece = task.piece and (task.piece.width, layers[task.piece.layer], task.piece.layer == 0)
-            return task.kind, len(schedule.rows(task.micros)), task.micros.start > 0, piece
-
-        shapes = device.threads, schedule.rule, schedule.sharers, *map(shape, tasks)
+        tasks = schedule.tasks[rank]
+        shapes = device.threads, schedule.rule, schedule.sharers, *(timing.likeness(schedule, task) for task in tasks)
         if shapes not in self._timed:
             self._timed[shapes] = [*timing.time_tasks(device, schedule, self.outline, rank).values()]
         return dict(zip(tasks, self._timed[shapes], strict=True))

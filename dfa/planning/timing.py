@@ -1,6 +1,6 @@
 """Times a rank's real tasks on this machine, alone and with no messages."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from statistics import median
@@ -24,6 +24,7 @@ from dfa.training.run import Outline
 _SHORTEST = 3e-4  # seconds: a quicker task is repeated within one launch
 _MOST_REPEATS = 64
 _BUDGET, _FEWEST_ROUNDS = 0.08, 3  # for each kind of rank
+_LONG = 0.3  # seconds of work that is timed only once
 _FIRING, _FIRING_AT_DEPTH = 0.5, 0.75
 """The share of ReLUs that are not zero. More fire in a deep network, which starts near the identity."""
 _CACHED_BYTES, _MOST_BYTES = 1 << 20, 1 << 26
@@ -46,9 +47,19 @@ def time_tasks(device: Device, schedule: Schedule, outline: Outline, rank: int) 
         lowered = Sweep(job, rank, device, arena, parameters).ops
         return {task: max(1e-7, device.estimated_seconds(ops)) for task, ops in lowered.items()}
     sweep = _rehearsal(device, job, outline, rank)
-    groups = [*([task] for task in tasks), tasks]
-    *each, together = typical_seconds([sweep.runner.program(group) for group in groups], groups)
-    return {task: seconds * together / sum(each) for task, seconds in zip(tasks, each, strict=True)}
+    unlike = {likeness(schedule, task): task for task in tasks}
+    groups = [[task] for task in unlike.values()]
+    each = dict(zip(unlike, typical_seconds(list(map(sweep.runner.program, groups)), groups), strict=True))
+    times = {task: each[likeness(schedule, task)] for task in tasks}
+    apart = sum(times.values())
+    (together,) = typical_seconds([sweep.runner.program(tasks)], [tasks]) if apart < _LONG else [apart]
+    return {task: seconds * together / apart for task, seconds in times.items()}
+
+
+def likeness(schedule: Schedule, task: Task) -> Hashable:
+    """Tasks with the same one take the same time."""
+    piece = task.piece and (task.piece.width, schedule.network.layers[task.piece.layer], task.piece.layer == 0)
+    return task.kind, len(schedule.rows(task.micros)), task.micros.start > 0, piece
 
 
 def typical_seconds(programs: Sequence[Program], groups: Sequence[Sequence[Task]]) -> list[float]:
@@ -61,7 +72,11 @@ def typical_seconds(programs: Sequence[Program], groups: Sequence[Sequence[Task]
         return perf_counter() - began
 
     every = range(len(programs))
-    once = [min(clock(index, 1), clock(index, 1)) - clock(index, 0) for index in every]
+    for index in every:  # to touch its memory
+        clock(index, 1)
+    once = [clock(index, 1) - clock(index, 0) for index in every]
+    if sum(once) > _LONG:
+        return [max(1e-8, seconds) for seconds in once]
     repeats = [max(1, min(_MOST_REPEATS // 2, int(_SHORTEST / max(1e-7, seconds)))) for seconds in once]
     rounds: list[list[float]] = []
     deadline = perf_counter() + _BUDGET

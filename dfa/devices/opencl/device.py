@@ -69,7 +69,7 @@ class OpenclDevice(Device):
     def _source(self, text: str, wants: Wants, **defines: int) -> str:
         return program_source(text, {**defines, "DOUBLE": self.dtype == np.float64}, self.formulas, wants)
 
-    def _build(self, source: str, first_launch: Callable[[cl.Kernel], None]) -> None:
+    def _build(self, source: str, first_launch: Callable[[cl.Kernel], None], *nvidia_options: str) -> None:
         """Hands the program's kernel, `run`, to `first_launch`."""
 
         def launch(program: cl.Program) -> None:
@@ -77,7 +77,7 @@ class OpenclDevice(Device):
             self._arguments_set = False
             first_launch(self._kernels[-1])
 
-        launch_first(self._context, source, launch)
+        launch_first(self._context, source, launch, *nvidia_options)
 
     def _renew_tables(self) -> None:
         """For when the encoder's tables may have changed. The next launch uploads them."""

@@ -15,6 +15,7 @@ from dfa.devices.opencl.gpu_layout import RUN
 from dfa.devices.opencl.gpu_plan import Planner, stage_time
 from dfa.devices.opencl.gpu_source import plan_source
 from dfa.devices.opencl.gpu_tiles import Gpu
+from dfa.devices.opencl.gpu_warpgroups import WarpgroupRoutine
 from dfa.devices.opencl.gpu_work import Plan
 from dfa.devices.opencl.records import pack_launch
 from dfa.devices.opencl.runtime import cl, compiling_many_barriers, is_gpu, is_pocl, nvidia_generation
@@ -23,6 +24,8 @@ from dfa.errors import DfaError
 from dfa.formulas.traced import Formulas
 
 _VOLTA, _AMPERE, _HOPPER = 7, 8, 9
+_HOPPER_ONLY = "-cl-nv-arch", "sm_90a"
+"""This target has the warp-group instructions, and more than 48 KiB of local memory."""
 _SPARE_BYTES = 1 << 28
 _POCL_WITH_MANY_BARRIERS = 4
 _ITEM_CALLS_ON_A_CPU = 8000
@@ -105,7 +108,9 @@ class GpuDevice(OpenclDevice):
             programs[0](0, 1, 0, 0)
 
         with compiling_many_barriers():
-            self._build(self._source(plan_source(plan, self.gpu), self._encoder.wants, **defines), first_launch)
+            source = self._source(plan_source(plan, self.gpu), self._encoder.wants, **defines)
+            is_for_hopper = any(isinstance(call.routine, WarpgroupRoutine) for call in plan.calls)
+            self._build(source, first_launch, *(_HOPPER_ONLY if is_for_hopper else ()))
         return programs[0]
 
     def _replaying(self, kernel: cl.Kernel, plan: Plan, batch: int) -> StagedProgram:

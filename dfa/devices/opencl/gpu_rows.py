@@ -32,7 +32,7 @@ class RowsRoutine(NamedTuple):
     columns: int
     job_size: int
     lanes: int
-    runs: int
+    runs_each: int
     at_once: int
     matrices: tuple[Addressing, ...]
     steps: tuple[str, ...]

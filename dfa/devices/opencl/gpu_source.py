@@ -70,5 +70,6 @@ def _stage(number: int, works: list[Work], names: Mapping[Routine, str]) -> Iter
 def _call(call: Call, name: str, jobs_before: int) -> str:
     arguments = ", ".join(map(str, (f"job - {jobs_before} + {call.job_offset}", *call.offsets)))
     if not call.nodes:
-        return f"CALL_ONCE({name}, {arguments});"
-    return f"CALL({name}, {call.nodes[0].op.lag}, {call.nodes[0].ahead}, {arguments});"
+        return f"{name}(ROUTINE_ARGUMENTS(0), {arguments});"
+    when = f"({call.nodes[0].op.lag}, {call.nodes[0].ahead})"
+    return f"if (IS_DUE{when}) {name}(ROUTINE_ARGUMENTS(STEP_OF{when}), {arguments});"

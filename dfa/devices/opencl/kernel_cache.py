@@ -30,11 +30,13 @@ _recent: dict[tuple[cl.Context, str], cl.Program] = {}
 """Even from its cache, PoCL takes longer to build a program than a small fit takes."""
 
 
-def launch_first(context: cl.Context, source: str, first_launch: FirstLaunch) -> None:
+def launch_first(context: cl.Context, source: str, first_launch: FirstLaunch, *nvidia_options: str) -> None:
     """Compiles or finds the program, and hands it to `first_launch`."""
     key = context, source
     if program := _recent.pop(key, None):
         first_launch(program)
+    elif runtime.nvidia_generation(context.devices[0]):  # its driver has a cache that checks itself
+        program = _launched(runtime.build(context, source, *nvidia_options), first_launch)
     else:
         program = _from_disk(context, source, first_launch)
     _recent[key] = program
@@ -44,8 +46,6 @@ def launch_first(context: cl.Context, source: str, first_launch: FirstLaunch) ->
 
 def _from_disk(context: cl.Context, source: str, first_launch: FirstLaunch) -> cl.Program:
     device = context.devices[0]
-    if runtime.nvidia_generation(device):  # its driver has a cache that checks itself
-        return _launched(runtime.build(context, source), first_launch)
     path = _path(device, source)
     binary = path.with_suffix(".bin")
     # A program that started PoCL itself has its files elsewhere, so its seal has the binary alone.
