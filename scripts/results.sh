@@ -2,7 +2,7 @@
 # Regenerates this machine's folder in results/. Run nothing else meanwhile.
 #
 # Usage: DFA_EXTRAS=peers scripts/run scripts/results.sh PART...
-# Parts: runs scaling simulate peers interfaces gestures stability accuracy bf16 tensor profile plans startup
+# Parts: runs scaling peers interfaces gestures stability accuracy bf16 tensor profile plans startup
 #        blocks depth links
 #        and, where the machine has them: gpu (a GPU), threads and pipeline (16 cores)
 #
@@ -33,10 +33,9 @@ for part in "$@"; do
       rm -r "$scratch"
       bench speedup --repeats 2
       ;;
-    scaling) bench speedup --name speedup-8x512 "${deep[@]}" --layers 8x512 --epochs 2 --validation 0.8 --ranks 2 --micro-batches 2 --delay 1 --repeats 4 ;;
-    simulate)
-      bench simulate --name simulate-8x512 "${deep[@]}" --layers 8x512 --ranks 1,2,4,8,16,32,64,256
-      bench simulate --name simulate-14x784 "${deep[@]}" --layers 14x784 --ranks 1,4,16 --machine shared-memory
+    scaling)
+      bench scaling --data "${FASHION_MNIST:-fashion-mnist}" --layers 8x512 --batch-size 256 --steps 60 --validation 0.01
+      bench speedup --rule dfa --ranks 2,5,15
       ;;
     pipeline)
       bench speedup --device opencl:cpu --rule dfa --ranks 2,5,15 --repeats 2
