@@ -71,6 +71,10 @@ def test_a_run_takes_the_advice_and_learns_the_same(blobs):
     assert_close(tensors("run"), tensors(train_here(**flags)), 1e-4)
 
 
+def test_advice_keeps_the_flags_that_were_given(blobs):
+    assert "--replicas 2" in succeed("dfa.train", "--data", blobs, "--plan", 2, "--replicas", 2, "--advise")
+
+
 def test_a_plan_states_its_assumptions(blobs):
     printed = succeed("dfa.train", "--data", blobs, "--plan", 4, "--hosts", "2,8", "--link", "5,3.1")
     assert "assuming 2 ranks and 8 cores a host" in printed

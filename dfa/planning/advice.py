@@ -71,6 +71,7 @@ def as_flags(plan: Plan) -> str:
 
 def advised(world: World, settings: Settings, stale: bool, console: Console) -> Settings:
     """For this job's own ranks, hosts and link."""
+    world.attempt(lambda: check_replicas(settings, world.size), [0])
     hosts = Hosts(len(world.neighbours), world.node_cores)
     if world.spans_hosts:
         hosts = hosts._replace(link=_measured_link(world))
@@ -131,7 +132,9 @@ def print_plan(settings: Settings, ranks: int, hosts: Hosts, advise: str | None,
 def _advice(forecaster: Forecaster, given: Plan, hosts: Hosts, stale: bool, console: Console) -> Plan:
     if given.ranks > MOST_RANKS:
         raise DfaError(f"--advise takes up to {MOST_RANKS:,} ranks")
-    plan, step = best_plan(forecaster, candidates(forecaster, given, hosts, stale), hosts)
+    kept = {name: value for name, value in given.settings().items() if name in forecaster.outline.settings.flagged}
+    plans = dict.fromkeys(plan._replace(**kept) for plan in candidates(forecaster, given, hosts, stale))
+    plan, step = best_plan(forecaster, iter(plans), hosts)
     console.say(f"advice   {as_flags(plan) or 'the default flags'}: {step * 1e6:,.0f} µs a step, simulated")
     return plan
 

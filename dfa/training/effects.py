@@ -57,7 +57,7 @@ def check_replicas(settings: Settings, ranks: int) -> None:
     if ranks % settings.replicas:
         raise DfaError(
             f"--replicas {settings.replicas} needs a multiple of {settings.replicas} ranks, and this job has {ranks}. "
-            "Change either: a resumed run may too"
+            "Launch that many with mpiexec, or give --replicas 1"
         )
 
 
