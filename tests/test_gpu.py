@@ -17,11 +17,13 @@ from dfa.devices.numpy_device import NumpyDevice
 from dfa.devices.opencl import gpu_plan, runtime
 from dfa.devices.opencl.encoder import Encoder
 from dfa.devices.opencl.gpu import GpuDevice
+from dfa.devices.opencl.gpu_attention import attention_works, largest_head
 from dfa.devices.opencl.gpu_costs import job_time
 from dfa.devices.opencl.gpu_plan import Planner
 from dfa.devices.opencl.gpu_routines import MatmulRoutine
 from dfa.devices.opencl.gpu_tiles import Gpu, Method
 from dfa.devices.opencl.gpu_warpgroups import WarpgroupRoutine
+from dfa.devices.opencl.records import Attention, Operand
 from dfa.devices.opencl.source import KERNELS
 from dfa.engine.learning import Learning
 from dfa.engine.sweep import Job
@@ -216,6 +218,29 @@ def test_the_papers_step_has_two_barriers():
 def test_no_gpu_kernel_has_a_macro_that_nvidias_driver_535_refuses():
     for path in KERNELS.glob("*.cl"):
         assert path.name.startswith("cpu") or "__VA_ARGS__" not in path.read_text(encoding="utf-8"), path.name
+
+
+@given(st.sampled_from([2044, 3068]), st.sampled_from([4, 8]), st.integers(0, 200), st.integers(1, 3000))
+def test_every_head_that_a_gpu_accepts_fits_its_local_memory(room, number_bytes, less, positions):
+    gpu = LARGE._replace(room=room * 4 // number_bytes, number_bytes=number_bytes)
+    size, operand = max(1, largest_head(gpu) - less), Operand(0, 1024, 1)
+    assert largest_head(gpu) >= 44
+    for cotangent in Operand(), operand:
+        record = Attention(2, positions, size, size, 0, 1, True, operand, operand, cotangent)
+        assert all(work.calls[0].routine.room(gpu) <= gpu.room for work in attention_works(None, record, 0, gpu))
+
+
+@pytest.mark.parametrize("units", [114, 132])
+def test_the_trial_runs_each_warpgroup_instruction(units):
+    class Planning(NumpyDevice):
+        def bind(self, todo, batch):
+            routines = [call.routine for call in plan_for(gpu, self, todo).calls]
+            wide = [routine for routine in routines if isinstance(routine, WarpgroupRoutine)]
+            assert len({(each.across, each.product.a_along, each.product.b_along) for each in wide}) == 6
+            return super().bind(todo, batch)
+
+    gpu = Gpu(units, tensor_cores=True, warpgroups=True)
+    choose.try_rounded_matmuls(Planning(Formulas(), "bf16", 1))
 
 
 def test_warpgroups_are_given_up_if_their_trial_fails():

@@ -12,7 +12,8 @@ from dfa.errors import DfaError
 
 _SHAPES = (5, 7, 9), (601, 130, 502)
 """Rows, terms and columns. A GPU has different kernels for small and large matmuls."""
-_ROUNDED_SHAPE = 1900, 1001, 2100
+_ROUNDED_SHAPES = (1700, 601, 1000), (1700, 601, 2000)
+"""With 112 to 132 multiprocessors, as Hopper's cards have, these get one width of tile each."""
 
 
 def try_matmuls(device: Device) -> None:
@@ -25,11 +26,13 @@ def try_matmuls(device: Device) -> None:
 
 def try_rounded_matmuls(device: Device) -> None:
     """A large forward pass, backward pass and gradient in bf16, which each read their operands another way round."""
-    arena, (rows, terms, columns) = Arena(), _ROUNDED_SHAPE
-    a, turned_a = arena.matrix(rows, [terms]), arena.matrix(terms, [rows]).T
-    b, turned_b = arena.matrix(terms, [columns]), arena.matrix(columns, [terms]).T
-    operands = (a, b), (a, turned_b), (turned_a, b)
-    _compare(device, arena, [Matmul(arena.matrix(rows, [columns]), *pair, rounded=True) for pair in operands])
+    arena, todo = Arena(), []
+    for rows, terms, columns in _ROUNDED_SHAPES:
+        a, turned_a = arena.matrix(rows, [terms]), arena.matrix(terms, [rows]).T
+        b, turned_b = arena.matrix(terms, [columns]), arena.matrix(columns, [terms]).T
+        operands = (a, b), (a, turned_b), (turned_a, b)
+        todo += [Matmul(arena.matrix(rows, [columns]), *pair, rounded=True) for pair in operands]
+    _compare(device, arena, todo)
 
 
 def _compare(device: Device, arena: Arena, todo: Sequence[Matmul]) -> None:

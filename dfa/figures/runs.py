@@ -163,5 +163,5 @@ def _timeline(events: list[dict[str, Any]], name: str, path: Path) -> Path:
         if event.get("cat") in ("forward", "backward", "update") and event["dur"] > longest / _LABELLED_SHARE:
             middle = (event["ts"] + event["dur"] / 2) / 1e3
             axes.text(middle, event["tid"], event["args"]["step"], color="white", size=6, ha="center", va="center")
-    axes.set_xlabel("milliseconds. Numbers are steps. To score is to find the error, which the helper then sends out.")
+    axes.set_xlabel("milliseconds\nNumbers are steps. The helper scores: it finds the error, and sends it out.")
     return save(figure, path)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from dfa.devices.base import Program
 from dfa.devices.memory import Arena
 from dfa.devices.opencl.device import OpenclDevice, set_launch
-from dfa.devices.opencl.gpu_attention import LARGEST_HEAD
+from dfa.devices.opencl.gpu_attention import largest_head
 from dfa.devices.opencl.gpu_costs import MEETING
 from dfa.devices.opencl.gpu_layout import RUN
 from dfa.devices.opencl.gpu_plan import Planner, stage_time
@@ -62,7 +62,7 @@ class GpuDevice(OpenclDevice):
             self.has_bf16,
             self.has_bf16 and generation == _HOPPER,
         )
-        self.largest_head = LARGEST_HEAD * 4 // size
+        self.largest_head = largest_head(self.gpu)
         self.spare_numbers = min(_SPARE_BYTES, device.max_mem_alloc_size // 16) // size
         # OpenCL does not promise that work-groups see each other's writes within a launch. NVIDIA and PoCL do.
         self.resident = generation >= _VOLTA or (is_pocl(device) and not is_gpu(device))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from enum import IntEnum
+from functools import cache
+from itertools import count
 from typing import NamedTuple
 
 from dfa.basics.parts import ceil_div
@@ -16,8 +18,6 @@ from dfa.devices.opencl.gpu_work import Call, Work
 from dfa.devices.opencl.records import Operand
 from dfa.devices.opencl.source import kernel_text
 
-LARGEST_HEAD = 256
-"""Whose blocks fit in 32 KiB of local memory, in float32."""
 _SUMS_BYTES = 256
 """Of an item's registers, for its scores and sums. The backward pass has two of each."""
 
@@ -95,6 +95,17 @@ class AttentionRoutine(NamedTuple):
         return self.record.width // self.record.head_size
 
 
+@cache
+def largest_head(gpu: Gpu) -> int:
+    """Whose backward pass fits in the registers and the local memory."""
+
+    def fits(size: int) -> bool:
+        record = records.Attention(1, 1, size, size, 0, 1, False, Operand(), Operand(), Operand())
+        return any(_routines(record, (), Pass.BY_KEYS, gpu))
+
+    return next(size for size in count(RUN, RUN) if not fits(size)) - RUN
+
+
 def notes_size(record: records.Attention) -> int:
     """Numbers that the backward pass leaves for its second stage: two for each query of each head."""
     return 2 * record.sequences * record.positions * record.width // record.head_size
@@ -107,8 +118,7 @@ def attention_works(node: Node, record: records.Attention, notes: int, gpu: Gpu)
     matrices = tuple(_one_head(operand, record) for operand in operands)
     works = []
     for which in (Pass.BY_QUERIES, Pass.BY_KEYS) if record.cotangent.slots else (Pass.FORWARD,):
-        choices = list(_routines(records.without_offsets(record), matrices, which, gpu))
-        fitting = [each for each in choices if each.room(gpu) <= gpu.room] or [min(choices, key=lambda r: r.room(gpu))]
+        fitting = _routines(records.without_offsets(record), matrices, which, gpu)
         routine = min(fitting, key=lambda each: ceil_div(each.jobs(gpu), gpu.units) * each.time(gpu))
         works.append(Work([Call(routine, (node,), offsets)], routine.jobs(gpu), routine.time(gpu)))
     return works
@@ -121,8 +131,9 @@ def _routines(
         for own_each in 1, 2, 4:
             for other_each in 1, 2, 4, 8:
                 sums = own_each * (other_each + RUN * ceil_div(record.head_size, RUN * lanes))
-                if sums * gpu.number_bytes <= _SUMS_BYTES:
-                    yield AttentionRoutine(record, matrices, which, lanes, own_each, other_each)
+                routine = AttentionRoutine(record, matrices, which, lanes, own_each, other_each)
+                if sums * gpu.number_bytes <= _SUMS_BYTES and routine.room(gpu) <= gpu.room:
+                    yield routine
 
 
 def _one_head(operand: Operand, record: records.Attention) -> Addressing:

@@ -94,7 +94,8 @@ def upkeep(view: View, todo: Sequence[Op], readers: Iterable[int]) -> Upkeep:
 
 
 def refreshes_itself(op: Op, view: View) -> bool:
-    return isinstance(op, Matmul) and stored(op.out) == view
+    """A convolution's gradient numbers its rows in an order of its own."""
+    return isinstance(op, Matmul) and stored(op.out) == view and not op.a.matrix.window
 
 
 def refresh_work(copy: Copy, node: Node | None, gpu: Gpu) -> Work:

@@ -106,7 +106,8 @@ class Planner:
             chained = _row_option(product, gpu, rows_a_job)
             if chained.jobs * chained.time < min(whole, split) + MEETING:
                 return Node(op, record.rows)
-        can_copy = gpu.warpgroups and op.rounded and not (op.a.matrix.base or op.b.matrix.base)
+        is_as_stored = product.a_along != op.a.transposed and not (op.a.matrix.base or op.b.matrix.base)
+        can_copy = gpu.warpgroups and op.rounded and is_as_stored
         if can_copy and _time_by_warpgroups(product, gpu) < min(whole, split):
             self._by_warpgroups.add(op)
             return Node(op)
