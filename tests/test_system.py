@@ -88,6 +88,16 @@ def test_two_hosts_over_tcp_with_no_shared_folder(blobs, tmp_path):
     assert_identical(tensors("run"), tensors(train_here(data=blobs, layers="300,200,100", epochs=3, delay=2)))
 
 
+@pytest.mark.parametrize("ranks", ["2,2", "3,1"])
+def test_replicas_use_mail_within_a_host_and_messages_between_hosts(blobs, ranks):
+    """Every message waits for its reader, so a rank that held them up from within a kernel would hang the job."""
+    given = {"data": blobs, "layers": "600,500,300", "epochs": 2, "micro_batches": 2, "delay": 1, "replicas": 2}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
+    launcher, env = [ROOT / "scripts/two_hosts.sh", "1gbit", *launch(4)], {"RANKS": ranks, "DFA_SYNCHRONOUS_SENDS": "1"}
+    assert "window in each host" in succeed("dfa.train", *flags, "--out=run", launcher=launcher, env=env)
+    assert_identical(tensors("run"), tensors(train_many(2, [given])[0]))
+
+
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_installed_copy_runs_the_job_from_another_directory(route, tmp_path):
     source, pip = tmp_path / "source", [sys.executable, "-m", "pip", "--quiet"]

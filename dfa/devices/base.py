@@ -34,6 +34,8 @@ class Device(ABC):
     threads = 1
     shares_memory = True
     does_mail = False
+    holds_the_interpreter = False
+    """Whether other Python threads stand still while its programs run."""
     fed: object = None
     """The inputs that programs now read."""
     largest_buffer: float = math.inf

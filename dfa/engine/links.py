@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +24,7 @@ _NAN = 0x7FC0
 class Messages:
     """Persistent MPI requests, started and awaited from Python between launches."""
 
-    def __init__(self, world: World, device: Device, buffers: Buffers, rounds: bool) -> None:
+    def __init__(self, world: World, device: Device, buffers: Buffers, values: Container[Value], rounds: bool) -> None:
         """If it `rounds`, messages travel as bf16."""
         self._world, self._device, self._buffers = world, device, buffers
         schedule = buffers.schedule
@@ -33,7 +35,7 @@ class Messages:
         for value, readers in schedule.readers.items():
             source = schedule.maker(value)
             made[source] += 1
-            if world.rank == source or world.rank in readers:
+            if value in values and (world.rank == source or world.rank in readers):
                 place = buffers.place_of(value)
                 arrays = [device.host[place.span(slot)] for slot in self._slots]
                 if rounds and value.may_be_rounded:
@@ -95,20 +97,26 @@ def _round_into(message: Array, numbers: Array) -> None:
 
 
 class Mail:
-    """A ring for each value. Its operations join the rank's others, so one launch runs many steps."""
+    """A ring for each value that stays within this host. Its operations join the rank's others in one launch."""
 
     def __init__(self, world: World, buffers: Buffers, itemsize: int, offset: int) -> None:
-        """Rings are laid out from `offset` to `end`, in 32-bit words, and alike on every rank."""
+        """Rings are laid out from `offset` to `end`, in 32-bit words, and alike on all of the host's ranks."""
         self._world, self._buffers = world, buffers
         schedule = buffers.schedule
         self._rings: dict[Value, Ring] = {}
         slots = 1 << (schedule.delay + 1).bit_length()  # an error waits here for its slowest reader
+        here = set(world.neighbours)
         for value, readers in schedule.readers.items():
+            if not here.issuperset([schedule.maker(value), *readers]):
+                continue
             size = schedule.numbers(value)
             messages = offset + (1 + len(readers)) * COUNTER_INTS
             self._rings[value] = Ring(offset, messages, size, slots, len(readers))
             offset = round_up(messages + slots * size * itemsize // 4, COUNTER_INTS)
         self.end = offset
+
+    def carries(self, value: Value) -> bool:
+        return value in self._rings
 
     def ops(self, action: Start | Wait) -> list[Exchange]:
         """Mail is copied as it is sent and as it is awaited, so there is nothing to post or to reclaim."""
@@ -127,12 +135,36 @@ class Mail:
         ]
 
 
-Link = Messages | Mail
+class Links(NamedTuple):
+    """Of one sweep. Messages carry whatever the mail does not."""
+
+    mail: Mail | None = None
+    messages: Messages | None = None
+
+    def parted(self, action: Start | Wait) -> tuple[list[Callable[[], object]], list[Exchange]]:
+        """An action's MPI call for each slot, if it needs any, and its operations for the kernel."""
+        by_mail = [value for value in action.values if self.mail and self.mail.carries(value)]
+        others = [value for value in action.values if not (self.mail and self.mail.carries(value))]
+        calls = self.messages.calls(action._replace(values=others)) if self.messages and others else []
+        return calls, self.mail.ops(action._replace(values=by_mail)) if self.mail and by_mail else []
 
 
-def open_mail(world: World, device: Device, sweeps: Sequence[Buffers]) -> list[Mail] | None:
-    """Mail for each sweep, if all ranks can use it. A rank that waits in a kernel could not serve MPI messages too."""
-    if world.size == 1 or not all(world.gather_all(device.does_mail)):
+def open_links(world: World, device: Device, sweeps: Sequence[Buffers], transport: str) -> list[Links]:
+    if world.size == 1:
+        return [Links() for _ in sweeps]
+    mail = _open_mail(world, device, sweeps) if transport == "auto" else None
+    links = []
+    for buffers, own in zip_longest(sweeps, mail or []):
+        values = {value for value in buffers.schedule.readers if not (own and own.carries(value))}
+        rounds = transport == "bf16" and buffers.schedule.rule is not None
+        links.append(Links(own, Messages(world, device, buffers, values, rounds) if values else None))
+    return links
+
+
+def _open_mail(world: World, device: Device, sweeps: Sequence[Buffers]) -> list[Mail] | None:
+    """Mail for each sweep, if all ranks can use it. One that waits in a kernel must not hold up its MPI messages."""
+    can_wait = device.does_mail and (not world.spans_hosts or (world.polls and not device.holds_the_interpreter))
+    if not all(world.gather_all(can_wait)) or len(set(world.nodes)) == world.size:
         return None
     mail: list[Mail] = []
     for buffers in sweeps:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from dfa.devices.base import Device, Program
 from dfa.devices.ops import Op
-from dfa.engine.links import Link, Mail, Messages
+from dfa.engine.links import Links
 from dfa.parallel.actions import Action, Compute, Start, Wait, actions, ring_slots
 from dfa.parallel.schedule import Schedule, Task
 
@@ -28,17 +28,11 @@ class Bound(NamedTuple):
 
 class Runner:
     def __init__(
-        self, rank: int, device: Device, schedule: Schedule, ops: Mapping[Task, list[Op]], link: Link | None
+        self, rank: int, device: Device, schedule: Schedule, ops: Mapping[Task, list[Op]], links: Links
     ) -> None:
-        self._rank, self._device, self._schedule, self._ops, self._link = rank, device, schedule, ops, link
+        self._rank, self._device, self._schedule, self._ops, self._links = rank, device, schedule, ops, links
         self._slots = ring_slots(schedule, rank)
-        if isinstance(link, Mail):
-            whole = [op for action in actions(schedule, rank) for op in self._lowered(action)]
-            self._fused = (
-                [Bound(Compute(schedule.tasks[rank]), device.bind(whole, schedule.whole_batch))] if whole else []
-            )
-        else:
-            self._fused = self._bind(actions(schedule, rank))
+        self._fused = self._bind(actions(schedule, rank), joins=True)
         self.seconds = {Compute: 0.0, Start: 0.0, Wait: 0.0}
 
     def ticks(self, steps: range) -> range:
@@ -50,7 +44,9 @@ class Runner:
         bound = self._fused if events is None else self._unfused
         first, end, seconds = steps.start, steps.stop, self.seconds
         ticks = ticks or self.ticks(steps)
-        stride = len(ticks) if len(bound) == 1 and events is None else 1  # with no MPI calls, one launch does it all
+        stride = (
+            len(ticks) if len(bound) == 1 and bound[0].program and events is None else 1
+        )  # with no MPI calls, one launch does it all
         computed, began = seconds[Compute], perf_counter()
         for tick in ticks[::stride]:
             for action, program, calls in bound:
@@ -64,7 +60,7 @@ class Runner:
                 ended = perf_counter()
                 seconds[type(action)] += ended - began
                 began = ended
-        if isinstance(self._link, Mail):
+        if self._links.mail:
             shares = self._device.mail_shares()
             launched = seconds[Compute] - computed if events is None else 0.0
             for kind, share in zip((Start, Wait), shares, strict=True):
@@ -73,22 +69,31 @@ class Runner:
 
     @cached_property
     def _unfused(self) -> list[Bound]:
-        return self._bind(actions(self._schedule, self._rank, fuse=False))
+        return self._bind(actions(self._schedule, self._rank, fuse=False), joins=False)
 
     def program(self, tasks: list[Task]) -> Program:
-        return self._device.bind(self._lowered(Compute(tasks)), self._schedule.whole_batch)
+        return self._device.bind([op for task in tasks for op in self._ops[task]], self._schedule.whole_batch)
 
-    def _lowered(self, action: Action) -> list[Op]:
-        if isinstance(action, Compute):
-            return [op for task in action.tasks for op in self._ops[task]]
-        return [*self._link.ops(action)] if isinstance(self._link, Mail) else []
+    def _bind(self, todo: list[Action], joins: bool) -> list[Bound]:
+        """If it `joins`, all operations between two MPI calls are one program, mail included."""
+        bound, pending = list[Bound](), list[Op]()
 
-    def _bind(self, todo: list[Action]) -> list[Bound]:
-        bound = []
+        def launch(action: Action) -> None:
+            if pending:
+                program, messages = self._device.bind(list(pending), self._schedule.whole_batch), self._links.messages
+                bound.append(Bound(action, messages.moving(program) if messages else program))
+                pending.clear()
+
         for action in todo:
-            if ops := self._lowered(action):
-                program = self._device.bind(ops, self._schedule.whole_batch)
-                bound.append(Bound(action, self._link.moving(program) if isinstance(self._link, Messages) else program))
-            elif not isinstance(action, Compute) and isinstance(self._link, Messages):
-                bound.append(Bound(action, None, self._link.calls(action)))
+            if isinstance(action, Compute):
+                pending += [op for task in action.tasks for op in self._ops[task]]
+            else:
+                calls, mail = self._links.parted(action)
+                if calls:
+                    launch(Compute([]))
+                    bound.append(Bound(action, None, calls))
+                pending += mail
+            if not joins:
+                launch(action)
+        launch(Compute([]))
         return bound

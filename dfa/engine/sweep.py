@@ -16,7 +16,7 @@ from dfa.devices.base import Device, paged_zeros
 from dfa.devices.memory import Arena, View
 from dfa.engine.buffers import Buffers
 from dfa.engine.learning import Learning
-from dfa.engine.links import Link
+from dfa.engine.links import Links
 from dfa.engine.parameters import Parameters
 from dfa.engine.runner import Event, Runner
 from dfa.engine.tasks import Tasks
@@ -80,14 +80,14 @@ class Sweep:
         self.longest_leg = max(1, _STAGED_NUMBERS // (schedule.whole_batch * schedule.network.inputs))
         """The steps whose samples fit in a staging area, in case they are streamed."""
 
-    def bind(self, scaling: Array, link: Link | None) -> None:
+    def bind(self, scaling: Array, links: Links) -> None:
         if self.buffers.has("late offsets") and self._late_offsets is not None:
             self._device.write(self.buffers.late_offsets(), self._late_offsets)
             scaling = np.array([scaling[0], scaling[1] - self._late_offsets])
         if self.buffers.has("scaling"):
             self._device.write(self.buffers.scaling(), scaling)
         self._memory.write_constants(self._device)
-        self.runner = Runner(self._rank, self._device, self.schedule, self.ops, link)
+        self.runner = Runner(self._rank, self._device, self.schedule, self.ops, links)
 
     def begin(self, inputs: Array | None, targets: Array | None, order: NDArray[np.int32]) -> range:
         """Starts a pass over the samples listed in `order`. Returns its steps."""

@@ -10,7 +10,7 @@ from dfa.basics.arrays import Array
 from dfa.basics.parts import LINE, ceil_div, even_parts, round_up, row_stride
 from dfa.devices.base import Device
 from dfa.devices.memory import Arena
-from dfa.engine.links import Link, Messages, open_mail
+from dfa.engine.links import Links, open_links
 from dfa.engine.parameters import Parameters, tensor_names
 from dfa.engine.sweep import Job, Sweep
 from dfa.errors import DfaError
@@ -38,15 +38,8 @@ class Worker:
         self.tensor_names = tensor_names(first.network, first.rule)
         world.attempt(lambda: self._check_memory(jobs), world.neighbours[:1])
         world.attempt(lambda: self._allocate(jobs))
-        buffers = [sweep.buffers for sweep in self.sweeps]
-        mail = open_mail(world, device, buffers) if transport == "auto" else None
-        self.uses_mail = mail is not None
-        links: Sequence[Link | None] = mail or [
-            Messages(world, device, each, transport == "bf16" and each.schedule.rule is not None)
-            if world.size > 1
-            else None
-            for each in buffers
-        ]
+        links = open_links(world, device, [sweep.buffers for sweep in self.sweeps], transport)
+        self.links = links[0]
         world.attempt(lambda: self._bind(scaling, links))
 
     def portions(self, name: str, pieces: Iterable[Slice] | None = None) -> Iterator[tuple[Slice, Slice]]:
@@ -89,7 +82,7 @@ class Worker:
         self.sweeps = [Sweep(job, rank, self.device, arena, self.parameters) for job in jobs]
         self.device.allocate(arena)
 
-    def _bind(self, scaling: Array, links: Sequence[Link | None]) -> None:
+    def _bind(self, scaling: Array, links: Sequence[Links]) -> None:
         for sweep, link in zip(self.sweeps, links, strict=True):
             sweep.bind(scaling, link)
 

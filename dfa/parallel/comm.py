@@ -102,7 +102,8 @@ class MpiWorld(World):
         self._trees: dict[tuple[int, ...], MPI.Comm] = {}
         self._send = self._comm.Ssend_init if os.environ.get("DFA_SYNCHRONOUS_SENDS") else self._comm.Send_init
         super().__init__(self.rank)
-        self._poller = _Poller(self._comm) if self.spans_hosts and MPI.Query_thread() >= MPI.THREAD_SERIALIZED else None
+        self.polls = self.spans_hosts and MPI.Query_thread() >= MPI.THREAD_SERIALIZED
+        self._poller = _Poller(self._comm) if self.polls else None
 
     def _node_name(self) -> str:
         return f"{MPI.Get_processor_name()}:{self._node.bcast(self.rank)}"
@@ -159,7 +160,7 @@ class MpiWorld(World):
         return np.ndarray(layout[0], layout[1], window)
 
     def shared_zeros(self, size: int) -> Array | None:
-        if self.spans_hosts or not self._comm.bcast(size < _shared_room()):
+        if not all(self.gather_all(size < _shared_room())):
             return None
         return self._window(self._node, size, 0)
 

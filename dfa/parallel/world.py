@@ -33,6 +33,8 @@ class Batch(NamedTuple):
 
 class World:
     size = 1
+    polls = False
+    """Whether messages keep moving while it is `computing`."""
     sole_run = False
     """Whether the process will end after one run, so that nothing need be kept in reserve for another."""
 
@@ -97,7 +99,7 @@ class World:
         return array
 
     def shared_zeros(self, size: int) -> Array | None:
-        """Bytes that all ranks can read and write, if they are on one host and it has the room."""
+        """Bytes that a host's ranks can all read and write, if every host has the room."""
         return None
 
     def connect(self, route: Route) -> object:

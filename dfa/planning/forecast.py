@@ -14,7 +14,7 @@ from dfa.config.settings import Settings
 from dfa.devices.base import Device
 from dfa.devices.choose import open_device
 from dfa.parallel.actions import Compute, Wait, actions
-from dfa.parallel.schedule import Schedule, Task
+from dfa.parallel.schedule import Schedule, Task, Value
 from dfa.parallel.simulator import Cluster, Wire, simulate
 from dfa.parallel.world import World
 from dfa.planning import timing
@@ -89,11 +89,11 @@ class Forecaster:
         schedule, neighbours = self.schedule(plan), min(plan.ranks, hosts.ranks_each)
         device = self._device(schedule, max(1, hosts.cores_each // neighbours))
         times = [self._task_seconds(device, schedule, rank) for rank in range(plan.ranks)]
-        has_mail = plan.ranks == neighbours and plan.transport == "auto" and device.does_mail
+        has_mail = plan.transport == "auto" and device.does_mail
         link = hosts.link._replace(latency=hosts.link.latency + MESSAGES.latency)
         cluster = Cluster(MAIL if has_mail else MESSAGES, link, hosts.ranks_each, rounds=plan.transport == "bf16")
         if plan.ranks > neighbours or (plan.ranks > 1 and not has_mail and device.threads > 1):
-            _add_launches(times, schedule)
+            _add_launches(times, schedule, hosts.ranks_each if has_mail else 1)
 
         def step_seconds() -> float:
             steady, drain = simulate(schedule, lambda rank, task: times[rank][task], cluster, device.dtype.itemsize)
@@ -130,11 +130,20 @@ class Forecaster:
         return dict(zip(tasks, self._timed[shapes], strict=True))
 
 
-def _add_launches(times: list[dict[Task, float]], schedule: Schedule) -> None:
+def _add_launches(times: list[dict[Task, float]], schedule: Schedule, neighbours: int) -> None:
+    """One follows each message. Values that stay among so many neighbouring ranks go by mail instead."""
+
+    def is_message(value: Value) -> bool:
+        return len({rank // neighbours for rank in (schedule.maker(value), *schedule.readers[value])}) > 1
+
     for rank, own in enumerate(times):
+        follows_one = False
         for action in actions(schedule, rank):
-            if isinstance(action, Compute):
+            if not isinstance(action, Compute):
+                follows_one |= any(map(is_message, action.values))
+            elif follows_one:
                 own[action.tasks[0]] += _LAUNCH
+                follows_one = False
 
 
 def _add_contention(times: list[dict[Task, float]], schedule: Schedule, device: Device, at_work: float) -> None:

@@ -66,7 +66,10 @@ class Console:
             self.say(f"rank {rank:<3} {worker.placement.describe(rank)}")
         if world.size > 1:
             self.say("         the helper scores the outputs against the targets, and sends the error to the others")
-            self.say(f"link     {'an MPI shared-memory window' if worker.uses_mail else 'MPI messages'}")
+            window = "an MPI shared-memory window" + (
+                " in each host, and messages between them" if world.spans_hosts else ""
+            )
+            self.say(f"link     {window if worker.links.mail else 'MPI messages'}")
         if world.crowded:
             self.say(
                 f"note     {len(world.neighbours)} ranks share {_count(world.node_cores, 'core')}. "

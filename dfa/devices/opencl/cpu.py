@@ -27,7 +27,7 @@ from dfa.devices.opencl.cpu_team import Team
 from dfa.devices.opencl.device import OpenclDevice, set_launch
 from dfa.devices.opencl.encoder import Wants
 from dfa.devices.opencl.records import Entry, Worklist, pack_launch
-from dfa.devices.opencl.runtime import cl, is_pocl, vector_bytes
+from dfa.devices.opencl.runtime import cl, is_inline, is_pocl, vector_bytes
 from dfa.devices.opencl.source import program_source
 from dfa.devices.ops import COUNTER_INTS, RUN_GROUP, Op
 from dfa.formulas.traced import Formulas
@@ -69,6 +69,7 @@ class CpuDevice(OpenclDevice):
         self._can_pair = is_pocl(device) and self.shape.width == 16 and machine.has_feature("avx512_bf16")
         self.has_bf16 = self.rounds and self._can_pair
         self.does_mail = is_pocl(device) and sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
+        self.holds_the_interpreter = is_inline(device)
         self._table, self._mail = [_IDLE.numbers()], self._nothing
         self._counters = paged_zeros(2 + 2 * self.threads, _COUNTER)
         self._team_buffer = self._wrap(self._counters.view(np.int32), cl.mem_flags.READ_WRITE)
