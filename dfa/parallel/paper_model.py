@@ -13,8 +13,8 @@ from dfa.network import Network, Slice
 from dfa.parallel.placement import Placement, estimated_costs
 from dfa.rules import Rules
 
-_SCORE_WORK = 40
-"""What scoring an output counts as."""
+_SCORE_WORK, _STEP_WORK = 40, 16
+"""What scoring an output counts as, and stepping a weight or one of its states."""
 
 
 class Cost(NamedTuple):
@@ -31,14 +31,18 @@ class Costs(NamedTuple):
     score: float
 
     @staticmethod
-    def counted(network: Network, rule: str, filled: float = 1.0) -> Costs:
-        """`filled` is the share of the inputs that the first layer cannot skip. Later ones skip about half."""
+    def counted(network: Network, rule: str, batch: int, states: int, filled: float) -> Costs:
+        """`filled` is the share of the inputs that the first layer cannot skip. Later ones skip about half.
+
+        The optimizer has `states` for each weight, and skips none.
+        """
         rules, layers = Rules(rule), []
         for index, (layer, total) in enumerate(zip(network.layers, estimated_costs(network), strict=True)):
             forward = round_up(layer.width, LINE) * layer.work / layer.width
             backward = forward if index and rules[index - 1].route == "layerwise" else 0
             share = 1 if index else min(1, 0.1 + 2 * filled)
-            layers.append(Cost(forward * share, backward, (total - forward) * share))
+            stepping = layer.parameter_count * (1 + states) * _STEP_WORK / batch
+            layers.append(Cost(forward * share, backward, (total - forward) * share + stepping))
         return Costs(network, layers, _SCORE_WORK * network.outputs * network.positions)
 
     def of(self, piece: Slice) -> Cost:

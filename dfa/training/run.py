@@ -93,7 +93,8 @@ class Outline(NamedTuple):
 
     @property
     def costs(self) -> Costs:
-        return Costs.counted(self.description.network, self.settings.rule, self.zeros.filled)
+        share, states = ceil_div(self.batch, self.settings.replicas), self.device.formulas.states
+        return Costs.counted(self.description.network, self.settings.rule, share, states, self.zeros.filled)
 
     def placement(self, ranks: int) -> Placement:
         settings, network, rules = self.settings, self.description.network, Rules(self.settings.rule)
