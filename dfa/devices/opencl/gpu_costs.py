@@ -15,7 +15,7 @@ MEETING = 1080
 ENTRIES = 350
 """A turn of a loop that reads entries and writes them. An estimate, within 15% of pooling's measured times."""
 NANOSECONDS_A_BYTE = 0.02
-"""That a work-group moves through the L2 cache, while all the others do too."""
+"""That a work-group moves through the L2 cache, while all the others do too. It and the next three are estimates."""
 ATTENTION_PRODUCT = 10
 """For each run that an item of attention reads from local memory."""
 WARPGROUP_JOB, WARPGROUP_TURNS = 2500, {2: 500, 4: 850}
