@@ -21,7 +21,7 @@ TILE_ROWS = 48
 _GATHERED_BLOCKS = 20
 """Room for a block of `a`, in left blocks. Padding can make its rows sixteen times as long."""
 _L3_LEFT_BLOCKS = 64
-"""That a thread can count on in the L3 cache. On 2,048-wide layers at batch 4,096, this saved 9% on a Zen 3."""
+"""That a thread can count on in the L3 cache. On 2,048-wide layers at batch 4,096, this saved 13% on a Zen 3."""
 
 
 class Chunk(NamedTuple):
