@@ -184,3 +184,8 @@ def test_no_number_is_compiled_in_and_predicting_compiles_nothing(blobs):
     assert done.stdout.split() == ["1"] * 6, done.stderr
     succeed("dfa.predict", "model.safetensors", "--data", blobs, "--device", "opencl:cpu", env={"DFA_CACHE": "cache"})
     assert len(list(Path("cache").glob("programs-*/*.bin"))) == 1
+
+
+def test_a_read_only_home_gets_one_cache_folder_for_the_whole_process():
+    script = "from dfa.basics.machine import cache_folder; print(cache_folder() == cache_folder())"
+    assert python("-c", script, env={"DFA_CACHE": "/dev/null/cache"}).stdout == "True\n"

@@ -110,12 +110,12 @@ def _text(path: Path) -> str:
         return ""
 
 
-@cache
 def peak_memory() -> int:
     """This process's, in bytes. macOS counts those, and Linux KiB."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+@cache
 def cache_folder() -> Path:
     """Where compiled kernels, tuning results and downloads are kept. With a read-only home, only for this process."""
     folder = Path(
