@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dfa.bench.markdown import table
-from dfa.parallel.paper_model import paper_model
 from dfa.parallel.simulator import Wire
 from dfa.planning.advice import WORTH_IT, as_flags, best_plan, candidates
 from dfa.planning.forecast import Forecaster, Hosts, Plan
@@ -45,13 +44,12 @@ def simulate_curves(
                 plans = [plan for plan in every if _curve_of(plan) == curve] or [alone._replace(ranks=ranks)]
                 plan, step = best_plan(forecaster, iter(plans), hosts)
                 rows.append({"machine": name, "curve": curve, **plan._asdict(), "step": step, "speedup": single / step})
-    costs = forecaster.outline.costs
     return {
         "network": str(forecaster.network),
         "batch": forecaster.batch,
         "ranks_a_host": ranks_a_host,
         "wires": machines,
-        "paper_model": [[n, paper_model(costs, forecaster.schedule(Plan(n)).placement)] for n in rank_counts],
+        "paper_model": [[n, forecaster.ideal_bound(Plan(n))] for n in rank_counts],
         "rows": rows,
     }
 

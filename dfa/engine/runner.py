@@ -44,9 +44,8 @@ class Runner:
         bound = self._fused if events is None else self._unfused
         first, end, seconds = steps.start, steps.stop, self.seconds
         ticks = ticks or self.ticks(steps)
-        stride = (
-            len(ticks) if len(bound) == 1 and bound[0].program and events is None else 1
-        )  # with no MPI calls, one launch does it all
+        is_one_launch = len(bound) == 1 and bound[0].program and events is None  # it has no MPI calls
+        stride = len(ticks) if is_one_launch else 1
         computed, began = seconds[Compute], perf_counter()
         for tick in ticks[::stride]:
             for action, program, calls in bound:
@@ -72,7 +71,10 @@ class Runner:
         return self._bind(actions(self._schedule, self._rank, fuse=False), joins=False)
 
     def program(self, tasks: list[Task]) -> Program:
-        return self._device.bind([op for task in tasks for op in self._ops[task]], self._schedule.whole_batch)
+        return self._device.bind(self._ops_of(tasks), self._schedule.whole_batch)
+
+    def _ops_of(self, tasks: list[Task]) -> list[Op]:
+        return [op for task in tasks for op in self._ops[task]]
 
     def _bind(self, todo: list[Action], joins: bool) -> list[Bound]:
         """If it `joins`, all operations between two MPI calls are one program, mail included."""
@@ -86,7 +88,7 @@ class Runner:
 
         for action in todo:
             if isinstance(action, Compute):
-                pending += [op for task in action.tasks for op in self._ops[task]]
+                pending += self._ops_of(action.tasks)
             else:
                 calls, mail = self._links.parted(action)
                 if calls:

@@ -152,7 +152,8 @@ class Sweep:
         if self.buffers.has("keys"):
             self._fill(self.buffers.keys(), keys[:, None])
         if self.buffers.has("moves") and moves is not None:
-            self._fill(self.buffers.moves(), moves.take(self._positions(range(len(keys))), axis=0, mode="clip"))
+            rows = range(self.buffers.first_row, self.buffers.first_row + self.schedule.batch)
+            self._fill(self.buffers.moves(), moves.take(self._positions(range(len(keys)), rows), axis=0, mode="clip"))
 
     def results(self, steps: range) -> Array:
         """On a helper, a row for each sample, or position, of these steps: its loss and best output, then all its
@@ -160,25 +161,30 @@ class Sweep:
         """
         views = [getattr(self.buffers, name)() for name in ("scores", "predictions") if self.buffers.has(name)]
         rows = np.hstack([self._device.read_steps(view, steps) for view in views])
-        return rows[np.repeat(self._are_real(steps), self.schedule.network.positions)]
+        whole, tall = self.schedule.whole_batch, self.schedule.network.positions
+        own = rows.reshape(len(steps), -1, rows.shape[1])[:, : len(self._own_rows(whole)) * tall]
+        full_steps, rest = divmod(len(self._order) - steps.start * whole, whole)
+        samples = full_steps * len(self._own_rows(whole)) + len(self._own_rows(rest))
+        return own.reshape(-1, rows.shape[1])[: samples * tall]
 
     def samples_of(self, steps: range) -> NDArray[np.int32]:
         """Those that `results` is for."""
-        return self._order[self._positions(steps)[self._are_real(steps)]]
+        positions = self._positions(steps, self._own_rows(self.schedule.whole_batch))
+        return self._order[positions[positions < len(self._order)]]
 
-    def _positions(self, steps: range) -> NDArray[np.int64]:
-        """In the pass, of this replica's rows."""
-        rows = self.buffers.first_row + np.arange(self.schedule.batch)
-        return np.add.outer(np.arange(steps.start, steps.stop) * self.schedule.whole_batch, rows).ravel()
+    def _own_rows(self, samples: int) -> range:
+        """This replica's share of a batch that has so many samples."""
+        return range(self.buffers.first_row, min(samples, self.buffers.first_row + self.schedule.batch))
 
-    def _are_real(self, steps: range) -> NDArray[np.bool]:
-        in_batch = self.buffers.first_row + np.arange(self.schedule.batch) < self.schedule.whole_batch
-        return np.tile(in_batch, len(steps)) & (self._positions(steps) < len(self._order))
+    def _positions(self, steps: range, rows: range) -> NDArray[np.int64]:
+        """In the pass, of these rows of each step's batch."""
+        starts = np.arange(steps.start, steps.stop) * self.schedule.whole_batch
+        return np.add.outer(starts, np.arange(rows.start, rows.stop)).ravel()
 
     def last_delta(self, piece: Slice, samples: int) -> Array:
         """This replica's δa, in the last step of a pass this long. A convolution has a row for each pixel."""
         (step, last), lowering = divmod(samples - 1, self.schedule.whole_batch), self.tasks.lowerings[piece]
-        rows = len(range(last + 1)[self.buffers.first_row :][: self.schedule.batch])
+        rows = len(self._own_rows(last + 1))
         if not rows:
             return np.zeros((0, piece.width), self._device.dtype)
 

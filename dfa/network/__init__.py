@@ -81,10 +81,6 @@ class Network:
     def parameters(self) -> int:
         return sum(layer.parameter_count for layer in self.layers)
 
-    @property
-    def is_dense(self) -> bool:
-        return all(layer.is_dense for layer in self.layers)
-
     def input_shape(self, index: int) -> Shape:
         return self.layers[index - 1].shape if index else self.layers[0].input_shape
 

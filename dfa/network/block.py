@@ -63,12 +63,6 @@ class Block(ABC):
         return None
 
     @property
-    def is_dense(self) -> bool:
-        """Whether its work is one matmul of a row with its weights."""
-        products = [node for node in graph.ordered([traced(self)]) if node.primitive == "contract"]
-        return len(products) == len(weights_in(self, self.width)) == self.pixels == 1 and not self.input_frame
-
-    @property
     def is_residual(self) -> bool:
         """Whether its output is its input, with something added."""
         terms = [traced(self)]

@@ -10,7 +10,6 @@ from dfa.basics.parts import ceil_div
 from dfa.config.settings import Settings, flag
 from dfa.config.values import integer, list_of, positive
 from dfa.errors import DfaError
-from dfa.parallel.paper_model import paper_model
 from dfa.parallel.simulator import Wire
 from dfa.parallel.world import World
 from dfa.planning.forecast import NETWORKS, Forecaster, Hosts, Plan
@@ -126,7 +125,7 @@ def print_plan(settings: Settings, ranks: int, hosts: Hosts, advise: str | None,
             console.say(f"         {alone.step / forecast.step:.2f}x the speed of one thread")
         link = f", and {hosts.link.latency * 1e6:g} µs and {hosts.link.bandwidth / 1e9:g} GB/s between hosts"
         console.say(f"assuming {hosts}, each core like this machine's{link if ranks > hosts.ranks_each else ''}")
-    console.ideal_bound(paper_model(forecaster.outline.costs, schedule.placement), ranks)
+    console.ideal_bound(forecaster.ideal_bound(plan), ranks)
 
 
 def _advice(forecaster: Forecaster, given: Plan, hosts: Hosts, stale: bool, console: Console) -> Plan:

@@ -14,6 +14,7 @@ from dfa.config.settings import Settings
 from dfa.devices.base import Device
 from dfa.devices.choose import open_device
 from dfa.parallel.actions import Compute, Wait, actions
+from dfa.parallel.paper_model import paper_model
 from dfa.parallel.schedule import Schedule, Task, Value
 from dfa.parallel.simulator import Cluster, Wire, simulate
 from dfa.parallel.world import World
@@ -82,8 +83,16 @@ class Forecaster:
         self._timed.clear()
 
     def schedule(self, plan: Plan) -> Schedule:
-        outline = self.outline._replace(settings=replace(self.outline.settings, **plan.settings()))
+        outline = self._outline_of(plan)
         return outline.schedule(outline.placement(plan.ranks))
+
+    def ideal_bound(self, plan: Plan) -> float:
+        """The paper's speed-up, as a run with this plan reports it."""
+        outline = self._outline_of(plan)
+        return paper_model(outline.costs, outline.placement(plan.ranks))
+
+    def _outline_of(self, plan: Plan) -> Outline:
+        return self.outline._replace(settings=replace(self.outline.settings, **plan.settings()))
 
     def forecast(self, plan: Plan, hosts: Hosts) -> Forecast:
         schedule, neighbours = self.schedule(plan), min(plan.ranks, hosts.ranks_each)

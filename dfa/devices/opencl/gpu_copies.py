@@ -25,8 +25,8 @@ _BLOCKS_A_JOB = 4
 
 
 class Copy(NamedTuple):
-    view: View
-    """As it is stored, so one copy serves a forward pass and a gradient."""
+    """Of a matrix as it is stored, so that one serves a forward pass and a gradient."""
+
     source: Addressing
     source_at: int
     blocks: Blocks

@@ -122,7 +122,7 @@ class Planner:
                 for view, matrix, at in (stored(op.a), product.a, offsets.a), (stored(op.b), product.b, offsets.b):
                     if view not in self._copies:
                         blocks = Blocks.of(matrix)
-                        self._copies[view] = Copy(view, matrix, at, blocks, self._reserve(blocks.size))
+                        self._copies[view] = Copy(matrix, at, blocks, self._reserve(blocks.size))
                     readers[view].append(place)
         for view, copy in self._copies.items():
             writers, opens = gpu_copies.upkeep(view, todo, readers[view])
